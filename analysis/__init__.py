@@ -1,0 +1,1 @@
+"""Facts about programs, and the one proof engine."""

@@ -1,0 +1,1 @@
+"""From a scheduled function to a callable C kernel."""

@@ -1,0 +1,1 @@
+"""The immutable IR: nodes, index arithmetic, traversal, printing and errors."""

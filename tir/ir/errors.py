@@ -1,0 +1,45 @@
+"""Everything that tir raises on purpose."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Counterexample:
+    """Concrete iterations that show why a claim is false."""
+
+    description: str
+    first: Mapping[str, int] = field(default_factory=dict)  # Loop variables of one statement instance.
+    second: Mapping[str, int] = field(default_factory=dict)  # Those of the instance it clashes with, if any.
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    buffer: str | None = None
+    element: tuple[int, ...] | None = None
+
+    def __str__(self) -> str:
+        return self.description
+
+
+class Error(Exception):
+    """The base of tir's errors."""
+
+
+class ProgramError(Error):
+    """The text is bad, or the program is ill-formed or goes out of bounds."""
+
+
+class ScheduleError(Error):
+    """A step or a replay was refused. `counterexample` is None for structural reasons and unknown answers."""
+
+    def __init__(self, message: str, counterexample: Counterexample | None = None) -> None:
+        super().__init__(message)
+        self.counterexample = counterexample
+
+
+class ArgumentError(Error):
+    """A kernel was called with the wrong arguments."""
+
+
+class BuildError(Error):
+    """The C compiler is missing or failed."""

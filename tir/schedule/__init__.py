@@ -1,0 +1,1 @@
+"""Schedules, traces and the checked primitives."""

@@ -1,0 +1,1 @@
+"""TVMScript, read without running it."""

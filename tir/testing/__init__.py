@@ -1,0 +1,1 @@
+"""The interpreter, and a kit for property-testing rewrites."""
