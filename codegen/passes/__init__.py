@@ -1,0 +1,1 @@
+"""The lowering passes; `tir.codegen.lower` lists them in order."""
