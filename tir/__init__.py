@@ -1,6 +1,58 @@
 """tir rewrites tensor programs by schedule, proves each step with z3, and emits plain C."""
 
-from tir.codegen.target import Target
-from tir.ir.errors import ArgumentError, BuildError, Error, ProgramError, ScheduleError
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = ["ArgumentError", "BuildError", "Error", "ProgramError", "ScheduleError", "Target"]
+# Each public name is imported on first use, so that `import tir` costs nothing. A new name needs a line in both lists.
+if TYPE_CHECKING:
+    from tir import analysis as analysis
+    from tir import postproc as postproc
+    from tir import testing as testing
+    from tir.codegen.lower import lower as lower
+    from tir.codegen.target import Target as Target
+    from tir.ir.equal import structurally_equal as structurally_equal
+    from tir.ir.errors import ArgumentError as ArgumentError
+    from tir.ir.errors import BuildError as BuildError
+    from tir.ir.errors import Counterexample as Counterexample
+    from tir.ir.errors import Error as Error
+    from tir.ir.errors import ProgramError as ProgramError
+    from tir.ir.errors import ScheduleError as ScheduleError
+    from tir.ir.stmt import Func as Func
+    from tir.script.decorators import I as I
+    from tir.script.decorators import T as T
+    from tir.script.parser import load as load
+    from tir.script.parser import parse as parse
+    from tir.testing.interpreter import interpret as interpret
+
+_HOMES = {
+    "ArgumentError": "ir.errors",
+    "BuildError": "ir.errors",
+    "Counterexample": "ir.errors",
+    "Error": "ir.errors",
+    "Func": "ir.stmt",
+    "I": "script.decorators",
+    "ProgramError": "ir.errors",
+    "ScheduleError": "ir.errors",
+    "T": "script.decorators",
+    "Target": "codegen.target",
+    "interpret": "testing.interpreter",
+    "load": "script.parser",
+    "lower": "codegen.lower",
+    "parse": "script.parser",
+    "structurally_equal": "ir.equal",
+}
+_PACKAGES = ("analysis", "codegen", "ir", "postproc", "schedule", "script", "search", "testing")
+
+if not TYPE_CHECKING:
+    __all__ = list(_HOMES)
+
+    def __getattr__(name):
+        if name in _PACKAGES:
+            return import_module(f"tir.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tir' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"tir.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__():
+        return [*_HOMES, *_PACKAGES]

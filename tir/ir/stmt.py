@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import Enum
 from functools import wraps
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
@@ -35,6 +35,9 @@ class AxisKind(Enum):
 @dataclass(frozen=True, slots=True, eq=False)
 class Stmt:
     facts: dict[object, Any] = field(default_factory=dict, init=False, repr=False)  # See `cached_fact`.
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), tuple(getattr(self, member.name) for member in fields(self) if member.init)
 
 
 Body: TypeAlias = tuple[Stmt, ...]
@@ -167,6 +170,8 @@ class Scalar:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Func:
+    """Equal to another if it is the same but for names (see `tir.ir.equal`), so cache on `facts`, not by key."""
+
     name: str
     params: tuple[Buffer | Scalar, ...]
     root: Block  # It has no axes, and allocates the temporaries.
@@ -192,6 +197,21 @@ class Func:
 
     def __str__(self) -> str:
         return self.script()
+
+    __repr__ = __str__
+
+    def __eq__(self, other: object) -> bool:
+        from tir.ir.equal import structurally_equal
+
+        return isinstance(other, Func) and structurally_equal(self, other)
+
+    def __hash__(self) -> int:
+        from tir.ir.equal import structure
+
+        return hash(structure(self))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Func, (self.name, self.params, self.root, self.attrs)
 
 
 def loop_var(name: str, extent: Expr, start: Expr = ZERO) -> Var:

@@ -1,0 +1,130 @@
+"""Reads what TVMScript declares: buffers, sizes and annotations."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Sequence
+
+from tir.ir.dtype import FLOAT32, DType
+from tir.ir.errors import ProgramError
+from tir.ir.expr import ZERO, Buffer, Const, Expr
+from tir.ir.limits import MAX_RANK, MAX_SIZE
+from tir.ir.stmt import AnnotationValue
+from tir.script.expressions import ExprReader, dtype_named
+from tir.script.operators import describe, to_dtype, to_index, to_int
+from tir.script.source import callee
+
+_BUFFER_OPTIONS = (
+    *("dtype", "data", "strides", "elem_offset", "scope", "align", "offset_factor", "buffer_type"),
+    *("axis_separators", "layout", "alignments"),
+)
+_MAX_ANNOTATION_ITEMS = 10_000
+
+
+def declared_type(reader: ExprReader, node: ast.expr) -> DType | None:
+    """The type of the size that `T.int32()`, `T.var("int32")` or `TypeVar("n")` declares."""
+    if not isinstance(node, ast.Call):
+        return None
+    name = callee(node)
+    if name == "TypeVar":
+        return dtype_named("int64")
+    if name == "var" and node.args:
+        dtype: DType = reader.read(node.args[0], to_dtype)
+        return dtype
+    return None if node.args else dtype_named(name)
+
+
+def to_scalar_index(value: object) -> Expr:
+    index = to_index(value)
+    if index.dtype.lanes > 1:
+        raise ProgramError("expected a scalar, not a vector")
+    return index
+
+
+def to_shape(value: object) -> tuple[Expr, ...]:
+    items = value if isinstance(value, list) else [value]
+    if len(items) > MAX_RANK:
+        raise ProgramError(f"{len(items)} dimensions are more than the limit of {MAX_RANK}")
+    dims = tuple(map(to_scalar_index, items))
+    if any(dim.has_load for dim in dims):
+        raise ProgramError("a shape cannot depend on the contents of a buffer")
+    if any(dim.hi < 0 for dim in dims):
+        raise ProgramError("a dimension cannot be negative")
+    if math.prod(max(dim.lo, 1) for dim in dims) > MAX_SIZE:
+        raise ProgramError(f"the buffer has more than the limit of {MAX_SIZE} elements")
+    return dims
+
+
+def to_text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ProgramError(f"expected a string, not {describe(value)}")
+    return value
+
+
+def to_element_type(value: object) -> DType:
+    dtype = to_dtype(value)
+    if dtype.lanes > 1:
+        raise ProgramError(f"a buffer holds scalars, not {dtype}")
+    return dtype
+
+
+def to_annotations(value: object) -> dict[str, AnnotationValue]:
+    if not isinstance(value, dict):
+        raise ProgramError(f"expected a dict, not {describe(value)}")
+    budget = iter(range(_MAX_ANNOTATION_ITEMS))
+
+    def plain(item: object) -> AnnotationValue:
+        if next(budget, None) is None:
+            raise ProgramError(f"the annotation has more than the limit of {_MAX_ANNOTATION_ITEMS} items")
+        if isinstance(item, Const):
+            return bool(item.value) if item.dtype.kind == "bool" else item.value
+        if isinstance(item, list):
+            return [plain(member) for member in item]
+        if isinstance(item, dict):
+            return {key: plain(member) for key, member in item.items()}
+        if not isinstance(item, int | float | str):
+            raise ProgramError(f"an annotation holds constants, not {describe(item)}")
+        return item
+
+    return {key: plain(item) for key, item in value.items()}
+
+
+def _to_alignments(value: object, rank: int) -> tuple[tuple[int, int, int], ...]:
+    if not isinstance(value, list) or not all(isinstance(item, list) and len(item) == 3 for item in value):
+        raise ProgramError("alignments are lists of [axis, factor, offset]")
+    alignments = tuple((to_int(axis), to_int(factor), to_int(offset)) for axis, factor, offset in value)
+    if not all(0 <= axis < rank and 0 <= offset < factor <= MAX_SIZE for axis, factor, offset in alignments):
+        raise ProgramError("an alignment needs an axis of the buffer, and an offset below its factor")
+    return alignments
+
+
+def buffer_arguments(reader: ExprReader, node: ast.expr, leading: Sequence[str] = ()) -> dict[str, ast.expr]:
+    """The arguments of `T.Buffer(...)`, `T.Buffer[...]` or a call that makes a buffer."""
+    if isinstance(node, ast.Call):
+        return reader.arguments(node, [*leading, "shape"], _BUFFER_OPTIONS)
+    if not isinstance(node, ast.Subscript):
+        raise reader.source.error(node, "a buffer needs a shape")
+    if isinstance(node.slice, ast.Tuple) and len(node.slice.elts) == 2:
+        shape, dtype = node.slice.elts
+        if not (isinstance(dtype, ast.Constant) and isinstance(dtype.value, int)):
+            return {"shape": shape, "dtype": dtype}
+    return {"shape": node.slice}
+
+
+def read_buffer(reader: ExprReader, name: str, arguments: dict[str, ast.expr]) -> Buffer:
+    """Hints about alignment are dropped; what would make the buffer a view of other memory is refused."""
+    dims = reader.read(arguments["shape"], to_shape)
+    for option in ("data", "strides", "elem_offset"):
+        node = arguments.get(option)
+        if node and (option == "data" or not _is_default(reader.value(node))):
+            raise reader.source.error(node, f"{option} is not supported: buffers are dense, row-major and distinct")
+    dtype = reader.read(arguments["dtype"], to_element_type) if "dtype" in arguments else FLOAT32
+    scope = reader.read(arguments["scope"], to_text) if "scope" in arguments else ""
+    node = arguments.get("alignments")
+    alignments = reader.read(node, lambda value: _to_alignments(value, len(dims))) if node else ()
+    return Buffer(name, dims, dtype, scope or "global", alignments)
+
+
+def _is_default(value: object) -> bool:
+    return not value or (isinstance(value, Expr) and to_index(value) is ZERO)

@@ -1,0 +1,90 @@
+"""`T` and `I`, for TVMScript written in Python files. The decorated function is read, never called."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from tir.ir.errors import ProgramError
+from tir.ir.stmt import Func
+from tir.script.parser import read_func
+from tir.script.source import Source
+
+
+class _Placeholder:
+    """What Python gets when it evaluates a parameter's annotation."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _Placeholder()
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        return self
+
+    def __getitem__(self, key: object) -> Any:
+        return self
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __getitem__
+    __iter__ = None
+
+
+def _constant(value: object) -> object:
+    """A Python value as the parser takes it, or None if it is no constant."""
+    if isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, tuple | list):
+        items = [_constant(item) for item in value]
+        return None if None in items else items
+    return None
+
+
+def _read(function: Callable[..., object], visible: dict[str, object]) -> Func:
+    try:
+        lines, first_line = inspect.getsourcelines(function)
+    except OSError:
+        raise ProgramError(f"Python has no source for {function.__name__}; pass its text to tir.parse") from None
+    text = "".join(lines)
+    visible = {**visible, **inspect.getclosurevars(function).nonlocals}
+    mentioned = {name: _constant(value) for name, value in visible.items() if name in text}
+    constants = {name: value for name, value in mentioned.items() if value is not None}
+    return read_func(Source(text, function.__code__.co_filename, first_line=first_line), constants=constants)
+
+
+class _Script(_Placeholder):
+    def prim_func(self, function: Callable[..., object] | None = None, **options: object) -> Any:
+        """Turns the decorated function into a `Func`. It may use the numbers, strings and tuples around it."""
+        frame = inspect.currentframe()
+        assert frame and frame.f_back
+        caller = frame.f_back
+        visible = dict(caller.f_locals)
+        if not caller.f_code.co_flags & inspect.CO_OPTIMIZED and "__qualname__" in visible and caller.f_back:
+            visible = {**caller.f_back.f_locals, **visible}  # A class body also sees the scope around it.
+        visible = {**caller.f_globals, **visible}
+        return _read(function, visible) if function else lambda decorated: _read(decorated, visible)
+
+
+class Module(dict[str, Func]):
+    """The functions of an `@I.ir_module` class, by name."""
+
+    @property
+    def func(self) -> Func:
+        """The only function, or `main`: a module serves wherever a program is expected."""
+        if len(self) != 1 and "main" not in self:
+            raise ProgramError(f"pick one of the module's functions, as module[name]: {', '.join(self)}")
+        return self.get("main") or next(iter(self.values()))
+
+
+class _Modules:
+    def ir_module(self, definition: type | None = None, **options: object) -> Any:
+        if definition is None:
+            return self.ir_module
+        return Module({name: value for name, value in vars(definition).items() if isinstance(value, Func)})
+
+
+T = _Script()
+I = _Modules()  # noqa: E741
