@@ -62,7 +62,15 @@ def substitute(root: Expr, values: Mapping[Var, Expr]) -> Expr:
 
 
 def loads_in(*roots: Expr) -> list[Load]:
-    return [expr for expr in postorder(*roots, enter=lambda e: e.has_load) if isinstance(expr, Load)]
+    """The distinct loads, in reading order: a gather comes before the load of its index."""
+    seen: dict[Expr, None] = {}
+    pending = list(reversed(roots))
+    while pending:
+        expr = pending.pop()
+        if expr.has_load and expr not in seen:
+            seen[expr] = None
+            pending += reversed(expr.args)
+    return [expr for expr in seen if isinstance(expr, Load)]
 
 
 def children(stmt: Stmt) -> Body:

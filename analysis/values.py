@@ -1,0 +1,97 @@
+"""Proves identities between values: over the reals for floats, and with wrapping for integers."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+from tir.analysis.answers import PROVED, Answer, Unknown
+from tir.analysis.solver import budgeted_solver
+from tir.ir.dtype import DType
+from tir.ir.errors import Counterexample
+from tir.ir.expr import Apply, Const, Expr, Op, Var
+from tir.ir.visit import postorder
+
+_INFINITY = 10**400  # A real beyond every float.
+_PLAIN: dict[Op, Callable[..., Any]] = {Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul, Op.NEG: operator.neg}
+_PLAIN |= {Op.EQ: operator.eq, Op.NE: operator.ne, Op.DIV: operator.truediv}
+_BITWISE = {Op.BIT_AND: operator.and_, Op.BIT_OR: operator.or_, Op.BIT_XOR: operator.xor}
+
+
+def always_equal(left: Sequence[Expr], right: Sequence[Expr], claim: str) -> Answer:
+    """Does each of `left` equal its partner for all values of the variables? `claim` says so in words."""
+    if all(a is b for a, b in zip(left, right)):
+        return PROVED
+    import z3
+
+    with budgeted_solver("ALL") as solver:
+        terms: dict[Expr, Any] = {}
+        exact = True
+        for node in postorder(*left, *right):
+            args = [terms[arg] for arg in node.args]
+            term = _term(node, args, len(terms))
+            if term is None:
+                exact = False
+                name = f"{node.op.name if isinstance(node, Apply) else len(terms)}_{node.dtype}"
+                term = z3.Function(name, *[arg.sort() for arg in args], _sort(node.dtype))(*args)
+            elif isinstance(node, Var) and node.dtype.is_float:
+                solver.add(term > -_INFINITY, term < _INFINITY)
+            terms[node] = term
+        solver.add(z3.Or([terms[a] != terms[b] for a, b in zip(left, right)]))
+        result = solver.check()
+        if result == z3.unsat:
+            return PROVED
+        if result == z3.unknown or not exact:
+            return Unknown(f"z3 could not show that {claim}")
+        model = solver.model()
+        values = [(node, model.eval(term, True)) for node, term in terms.items() if isinstance(node, Var)]
+        shown = ", ".join(f"{var.name}={v.as_signed_long() if var.dtype.lo < 0 else v}" for var, v in values)
+        return Counterexample(f"it is not true that {claim}: try {shown}")
+
+
+def _sort(dtype: DType) -> Any:
+    import z3
+
+    return z3.RealSort() if dtype.is_float else z3.BitVecSort(dtype.bits) if dtype.is_integer else z3.BoolSort()
+
+
+def _term(node: Expr, args: list[Any], number: int) -> Any:
+    """z3's term for one node, or None where it has none."""
+    import z3
+
+    dtype = node.dtype
+    if isinstance(node, Var):
+        return z3.Const(f"v{number}", _sort(dtype))
+    if isinstance(node, Const):
+        if not dtype.is_float:
+            return z3.BitVecVal(node.lo, dtype.bits) if dtype.is_integer else z3.BoolVal(bool(node.lo))
+        if math.isnan(node.value):
+            return None
+        finite = Fraction(node.value) if math.isfinite(node.value) else _INFINITY * (1 if node.value > 0 else -1)
+        return z3.RealVal(str(finite))
+    if not isinstance(node, Apply):
+        return None
+    op, source = node.op, node.args[-1].dtype
+    if op is Op.SELECT or op is Op.IF_THEN_ELSE:
+        return z3.If(*args)
+    if op in _PLAIN:
+        return _PLAIN[op](*args)
+    if source.kind == "bool":
+        logic = {Op.AND: z3.And, Op.BIT_AND: z3.And, Op.MIN: z3.And, Op.NOT: z3.Not, Op.BIT_XOR: z3.Xor}
+        logic |= {Op.OR: z3.Or, Op.BIT_OR: z3.Or, Op.MAX: z3.Or}
+        return logic[op](*args) if op in logic else None
+    if op in _BITWISE:
+        return _BITWISE[op](*args)
+    less = z3.ULT if source.kind == "uint" else operator.lt
+    if op is Op.LT or op is Op.LE:
+        return less(*args) if op is Op.LT else z3.Not(less(*reversed(args)))
+    if op is Op.MIN or op is Op.MAX:
+        return z3.If(less(*args), *(args if op is Op.MIN else reversed(args)))
+    if op is Op.CAST and source.is_integer and dtype.is_integer:
+        if dtype.bits <= source.bits:
+            return z3.Extract(dtype.bits - 1, 0, args[0])
+        return (z3.ZeroExt if source.kind == "uint" else z3.SignExt)(dtype.bits - source.bits, args[0])
+    return None

@@ -1,0 +1,125 @@
+"""Checks a whole program before it is built: bounds, claims made in the text, and unwritten temporaries."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tir.analysis.accesses import Access, Context, accesses, depends_on_data, guarded_loads
+from tir.analysis.answers import PROVED
+from tir.analysis.bounds import holds
+from tir.analysis.dependences import independent
+from tir.analysis.solver import Model, find_model, small_model, value_in
+from tir.analysis.sources import self_contained
+from tir.analysis.unwritten import reaches_output
+from tir.ir import build
+from tir.ir.dtype import INDEX
+from tir.ir.errors import Counterexample, ProgramError
+from tir.ir.expr import FALSE, Buffer, Expr, Load, Var
+from tir.ir.index import linear
+from tir.ir.stmt import Block, For, Func, LoopKind, Scalar, Stmt, Store, cached_fact
+from tir.ir.visit import allocated_buffers
+
+
+@dataclass(frozen=True)
+class Obligations:
+    """What lowering must still do to make the program safe."""
+
+    checked: dict[Stmt, list[Load | Store]]  # Accesses to check at run time, by the statement that holds them.
+    zeroed: list[Buffer]  # Temporaries that must start as zeros.
+
+
+@cached_fact
+def verify_program(func: Func) -> Obligations:
+    """Raises ProgramError for an access out of bounds, a false claim, or an unwritten value that reaches an output."""
+    checked: dict[Stmt, list[Load | Store]] = {}
+    given = {param.var for param in func.params if isinstance(param, Scalar)}.difference(func.sizes)
+    for stmt, context in statements(func.root, Context()):
+        if isinstance(stmt, For) and stmt.kind in (LoopKind.PARALLEL, LoopKind.VECTORIZED):
+            if (answer := independent(func, stmt)) is not PROVED:
+                raise ProgramError(f"loop {stmt.var.name} is marked {stmt.kind.value}, but {answer}")
+        elif isinstance(stmt, Block):
+            _check_axes(stmt, context)
+        stores: list[tuple[Load | Store, tuple[Expr, ...]]] = [(stmt, ())] if isinstance(stmt, Store) else []
+        for node, conditions in guarded_loads(stmt) + stores:
+            if not _in_bounds(node, context, conditions, given) and node not in checked.setdefault(stmt, []):
+                checked[stmt].append(node)
+    return Obligations(checked, [b for b in allocated_buffers(func.root) if _may_be_unwritten(func, b)])
+
+
+def statements(stmt: Stmt, context: Context) -> Iterator[tuple[Stmt, Context]]:
+    """Each statement that can run, in program order, with its context."""
+    pending = [(stmt, context)]
+    while pending:
+        stmt, context = pending.pop()
+        if FALSE not in context.guards:
+            yield stmt, context
+            pending += reversed(list(context.children_of(stmt)))
+
+
+def _place(context: Context, model: Model) -> str:
+    values = ", ".join(f"{var.name}={value}" for var, value in model.items())
+    named = [block.name for block in context.blocks[1:]]
+    return (f" in block {named[-1]}" if named else "") + (f" when {values}" if values else "")
+
+
+def _violation(claim: Expr, context: Context) -> Model | bool:
+    """False if `claim` is proved here; else values that break it, or True if none are known."""
+    if holds(claim, context.guards, quick=True):
+        return False
+    conditions = [*context.guards, build.negate(claim)]
+    model = find_model(conditions)
+    return small_model(conditions, model) if isinstance(model, dict) else model is not PROVED
+
+
+def _check_axes(block: Block, outer: Context) -> None:
+    """Index arithmetic trusts an axis to stay in its domain."""
+    context = None
+    for axis in block.axes:
+        if axis.start.hi <= axis.binding.lo and axis.binding.hi < axis.start.lo + axis.extent.lo:
+            continue
+        context = context or outer.in_block(block)
+        value, start, end = map(context.resolve, (axis.var, axis.start, build.add(axis.start, axis.extent)))
+        if axis.binding.has_load and (axis.var.lo, axis.var.hi) == (INDEX.lo, INDEX.hi):
+            continue
+        model = _violation(build.all_of([build.le(start, value), build.lt(value, end)]), context)
+        if model is not False:
+            found = f"is {value_in(model, linear(value))}{_place(context, model)}," if model is not True else "may be"
+            raise ProgramError(f"axis {axis.var.name} of block {block.name} {found} outside [{start!r}, {end!r})")
+
+
+def _in_bounds(node: Load | Store, context: Context, conditions: tuple[Expr, ...], given: set[Var]) -> bool:
+    """False if only a check at run time can tell."""
+    buffer, proved = node.buffer, True
+    for number, (written, dim) in enumerate(zip(node.indices, buffer.dims)):
+        if written.lo >= 0 and written.hi < dim.lo:
+            continue
+        if written.dtype is not INDEX:
+            return False
+        where = context.assuming(*conditions)
+        index = where.resolve(written)
+        model = _violation(build.all_of([build.le(0, index), build.lt(index, where.resolve(dim))]), where)
+        if model is False:
+            continue
+        if model is True or depends_on_data(index) or not where.certain or not given.isdisjoint(model):
+            proved = False
+            continue
+        element = ", ".join(str(value_in(model, linear(where.resolve(i)))) for i in node.indices)
+        verb = "write to" if isinstance(node, Store) else "read of"
+        raise ProgramError(
+            f"the {verb} {buffer.name}[{element}]{_place(where, model)} is out of bounds: "
+            f"dimension {number} has extent {dim!r}"
+        )
+    return proved
+
+
+def _may_be_unwritten(func: Func, buffer: Buffer) -> bool:
+    group: list[Access] = accesses(func, buffer)
+    answer = self_contained(group, _allocation_depth(buffer, group))
+    if isinstance(answer, Counterexample) and reaches_output(func, buffer):
+        raise ProgramError(f"temporary {buffer.name} is used before it is written: {answer}")
+    return answer is not PROVED
+
+
+def _allocation_depth(buffer: Buffer, group: list[Access]) -> int:
+    return sum(buffer in allocated_buffers(loop) for loop in group[0].loops) if group else 0

@@ -1,0 +1,83 @@
+"""Separates a reduction's init from its update."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tir.analysis.accesses import accesses
+from tir.analysis.bounds import holds
+from tir.analysis.dependences import stays_before
+from tir.ir import build
+from tir.ir.errors import ScheduleError
+from tir.ir.expr import TRUE, Expr, Var
+from tir.ir.index import simplify
+from tir.ir.stmt import AxisKind, Block, BlockId, For, Func, If, Stmt, loop_var
+from tir.ir.visit import clone, free_vars, loaded_buffers, read_buffers, stored_buffers, substitute, write_buffers
+from tir.schedule.edits import nest
+from tir.schedule.refusal import require
+from tir.schedule.site import Site, find_block, find_loop
+from tir.schedule.step import BlockRef, LoopRef
+
+
+def decompose_reduction(func: Func, block: BlockRef, loop: LoopRef) -> tuple[Func, BlockRef]:
+    """Moves a block's init into a block `<name>_init` just before `loop`. The rest becomes `<name>_update`."""
+    site, top = find_block(func, block), find_loop(func, loop)
+    old = site.node
+    action = f"decompose block {old.name} at loop {top.node.var.name}"
+    if not old.init:
+        raise ScheduleError(f"cannot {action}: it has no init")
+    if top.node not in site.loops:
+        raise ScheduleError(f"cannot {action}: the loop is not around it")
+    for outer in top.loops:
+        if outer.length != 1 and any(outer.var in axis.binding.vars for axis in old.axes_of(AxisKind.REDUCE)):
+            raise ScheduleError(f"cannot {action}: reduce loop {outer.var.name} is outside it. Decompose there instead")
+    init = _init_nest(site, top, action)
+    for buffer in {b: None for stmt in old.init for b in (*stored_buffers(stmt), *loaded_buffers(stmt))}:
+        group = [access for access in accesses(func, buffer) if access.under(top.node.var)]
+        moved = [access for access in group if access.context.in_init and access.inside(old)]
+        require(stays_before(moved, [access for access in group if access not in moved], top.depth), action)
+    reads = tuple(dict.fromkeys([*(b for b in write_buffers(old) if b in loaded_buffers(old)), *read_buffers(old)]))
+    updated = site.replaced(replace(old, name=f"{old.name}_update", init=(), reads=reads))
+    top = find_loop(updated, loop)
+    return top.replaced(init[0], top.node), BlockRef(init[1])
+
+
+def _init_nest(site: Site[Block], top: Site[For], action: str) -> tuple[Stmt, BlockId]:
+    """Copies of the loops that the spatial axes use, around the init. The other loops stand at their start."""
+    block = site.node
+    between = site.ancestors[len(top.ancestors) :]
+    reduce_axes = block.axes_of(AxisKind.REDUCE)
+    spatial = tuple(axis for axis in block.axes if axis not in reduce_axes)
+    first = [build.eq(axis.binding, axis.start) for axis in reduce_axes]
+    runs = site.context.in_block(block).in_init_of(block).guards
+    used = frozenset[Var]().union(*[axis.binding.vars for axis in spatial], *map(free_vars, block.init))
+    values: dict[Var, Expr] = {axis.var: axis.start for axis in reduce_axes}
+    loops, conditions = [], []
+    for stmt, child in zip(between, (*between[1:], block)):
+        if isinstance(stmt, If):
+            conditions.append(stmt.condition if child in stmt.body else build.negate(stmt.condition))
+        elif isinstance(stmt, For):
+            start, extent = (simplify(substitute(bound, values)) for bound in (stmt.start, stmt.extent))
+            if stmt.var in used:
+                values[stmt.var] = var = loop_var(f"{stmt.var.name}_init", extent, start)
+                loops.append(replace(stmt, var=var, start=start, extent=extent))
+            elif holds(build.eq(stmt.var, stmt.start), runs):
+                values[stmt.var] = start
+                conditions.append(build.lt(0, extent))
+            else:
+                raise ScheduleError(f"cannot {action}: the init runs in more than the first iteration of {stmt.var.name}")
+    predicate = simplify(substitute(build.all_of([*conditions, block.predicate, *first]), values))
+    init = Block(f"{block.name}_init", spatial, block.init, allocs=block.allocs, annotations=block.annotations)
+    (copy,) = clone((init,), values)
+    assert isinstance(copy, Block)
+    (result,) = nest(loops, (replace(copy, predicate=predicate, storage=block.storage),))
+    visible = free_vars(top.node)
+    if not site.context.in_block(block).certain and (predicate is not TRUE or not _plain_bounds(between)):
+        raise ScheduleError(f"cannot {action}: whether the init runs depends on the data")
+    if not free_vars(result) <= visible:
+        raise ScheduleError(f"cannot {action}: the init uses a value that is defined inside the loop")
+    return result, copy.id
+
+
+def _plain_bounds(between: tuple[Stmt, ...]) -> bool:
+    return not any(isinstance(stmt, For) and stmt.end.has_load for stmt in between)

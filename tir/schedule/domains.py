@@ -1,0 +1,100 @@
+"""The loops that a moved block gets: which of its points go with a box of a buffer.
+
+This only shapes the nest, as TVM would. The step is proved afterwards, on the exact accesses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tir.analysis.accesses import Access, accesses_in
+from tir.analysis.bounds import holds, lower_bound, upper_bound
+from tir.analysis.inverse import Inverse
+from tir.analysis.regions import Interval, bounding_box, span
+from tir.analysis.stages import own_nest
+from tir.ir import build
+from tir.ir.expr import ONE, Buffer, Expr, Var
+from tir.ir.index import Linear, digit_of, linear, simplify
+from tir.ir.stmt import Block, For, Stmt, loop_var
+from tir.schedule.edits import nest
+from tir.schedule.site import Site
+
+Domain = dict[Var, Interval]  # An axis that is left out runs in full.
+
+
+def producing_domain(block: Block, wanted: Mapping[Buffer, Sequence[Access]], depth: int) -> Domain:
+    """The points that write what the reads `wanted` touch in one iteration of their outer `depth` loops."""
+    return _domain(block, wanted, depth, consuming=False)
+
+
+def consuming_domain(block: Block, ready: Mapping[Buffer, Sequence[Access]], depth: int) -> Domain:
+    """The points whose last read is among what the writes `ready` touch."""
+    return _domain(block, ready, depth, consuming=True)
+
+
+def _domain(block: Block, theirs: Mapping[Buffer, Sequence[Access]], depth: int, consuming: bool) -> Domain:
+    domain: Domain = {}
+    axes = [axis.var for axis in block.axes]
+    for buffer, group in theirs.items():
+        own = [access for access in accesses_in(own_nest(block), buffer) if access.is_write != consuming]
+        if not group or not own:
+            continue
+        box = [Interval(i.lo.without_units(), i.hi.without_units()) for i in bounding_box(group, depth)]
+        footprint = bounding_box(own, len(axes))
+        for var, interval in _solve(footprint, box, axes, consuming).items():
+            domain[var] = domain[var].hull(interval) if var in domain else interval
+    return domain
+
+
+def _solve(footprint: list[Interval], box: list[Interval], axes: list[Var], consuming: bool) -> Domain:
+    found: Domain = {}
+    for own, wanted in zip(footprint, box):
+        if own.lo.terms != own.hi.terms or len(own.lo.terms) != 1:
+            continue
+        ((atom, c),) = own.lo.terms.items()
+        base, below, radix = digit_of(atom)
+        if not isinstance(base, Var) or base not in axes or radix:
+            continue
+        lo, hi = wanted.lo - own.hi.const, wanted.hi - (own.hi if consuming else own.lo).const
+        lo, hi = (lo, hi) if c > 0 else (-hi, -lo)
+        interval = Interval((lo + (abs(c) - 1)) // abs(c) * below, hi // abs(c) * below + (below - 1))
+        found[base] = found[base].hull(interval) if base in found else interval
+    plain = all(len(own.lo.terms) <= 1 and all(isinstance(a, Var) for a in own.lo.terms) for own in footprint)
+    if not plain and all(own.lo == own.hi for own in footprint):
+        found |= _through_layout([own.lo for own in footprint], box, axes)
+    return found
+
+
+def _through_layout(indices: list[Linear], box: list[Interval], axes: list[Var]) -> Domain:
+    """Where the indices are a tiled or fused layout of the axes, the points at the two corners of the box."""
+    offsets = [Var("index", lo=index.lo, hi=index.hi) for index in indices]
+    inverse = Inverse(indices, [linear(offset) for offset in offsets], axes).solved
+    loops = [For(var, side.extent.expr, (), start=side.lo.expr) for var, side in zip(offsets, box)]
+    return {var: Interval(lower_bound(value, loops), upper_bound(value, loops)) for var, value in inverse.items()}
+
+
+def nest_over(block: Block, domain: Domain, target: Site[For], keep_units: bool) -> Stmt:
+    """The block under a loop `ax<n>` for each axis, with a predicate where the domain sticks out of the axis's."""
+    given = target.context.in_loop(target.node).guards
+    loops, axes = [], []
+    conditions: list[Expr] = []
+    for axis in block.axes:
+        whole = span(axis.start, axis.extent)
+        interval = _trimmed(domain.get(axis.var, whole), whole, given)
+        extent, binding = interval.extent.expr, interval.lo
+        if keep_units or extent is not ONE:
+            loops.append(For(loop_var(f"ax{len(loops)}", extent), extent, ()))
+            binding = binding + linear(loops[-1].var)
+        inside = [*given, *[build.lt(loop.var, loop.extent) for loop in loops[-1:]]]
+        conditions += [part for part in whole.conditions(binding) if not holds(part, inside, quick=True)]
+        axes.append(replace(axis, binding=binding.expr))
+    return nest(loops, (replace(block, axes=tuple(axes), predicate=simplify(build.all_of(conditions))),))[0]
+
+
+def _trimmed(wanted: Interval, whole: Interval, given: Sequence[Expr]) -> Interval:
+    """A box that moves keeps its extent; one that stands still, or that spans the axis, is cut to it."""
+    if wanted == whole or all(holds(c, given, quick=True) for end in (whole.lo, whole.hi) for c in wanted.conditions(end)):
+        return whole
+    common = wanted.meet(whole)
+    return wanted if common.lo.terms or common.hi.terms else common

@@ -1,0 +1,205 @@
+"""Primitives that put one block's formula into another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tir.analysis.accesses import Access, accesses, reads, shared_depth, writes
+from tir.analysis.algebra import stored_values
+from tir.analysis.answers import PROVED, Answer, Unknown, all_proved
+from tir.analysis.bounds import holds
+from tir.analysis.dependences import stays_before
+from tir.analysis.inverse import Inverse
+from tir.analysis.regions import span
+from tir.analysis.sources import covered, includes
+from tir.analysis.stages import Neighbours, inputs, keeps_neighbours, outer_variables, runs_once, instances, stage_of
+from tir.ir import build
+from tir.ir.errors import ScheduleError
+from tir.ir.expr import TRUE, Buffer, Expr, Load, Var
+from tir.ir.index import linear, simplify
+from tir.ir.limits import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_NODES
+from tir.ir.stmt import Block, Func, Scalar, Stmt, Store
+from tir.ir.visit import loaded_buffers, loads_in, map_own_exprs, rewrite, stored_buffers, substitute, transform
+from tir.schedule.edits import without_allocation
+from tir.schedule.refusal import require
+from tir.schedule.site import Site, find_block
+from tir.schedule.step import BlockRef
+
+
+def _formula(site: Site[Block], action: str) -> tuple[Load, Expr]:
+    """The one element that each instance of a block stores, and the value."""
+    block, func = site.node, site.func
+    if block.init:
+        raise ScheduleError(f"cannot {action}: block {block.name} is a reduction")
+    stored = stored_values(block.body) if site.ancestors and not block.allocs else None
+    if not stored or len(stored) != 1:
+        raise ScheduleError(f"cannot {action}: block {block.name} does more than store one value")
+    everywhere = {*func.sizes, *[param.var for param in func.params if isinstance(param, Scalar)]}
+    everywhere.update(axis.var for outer in site.ancestors if isinstance(outer, Block) for axis in outer.axes)
+    if stray := sorted(var.name for var in outer_variables(block) - everywhere):
+        raise ScheduleError(f"cannot {action}: block {block.name} uses {stray[0]} directly, not through an axis")
+    return next(iter(stored.items()))
+
+
+def _axes_from(block: Block, element: Load, used: frozenset[Var], action: str) -> tuple[list[Var], dict[Var, Expr]]:
+    """Variables for the indices of `element`, and the block's axes in terms of them."""
+    forms = [linear(index) for index in element.indices]
+    places = [Var("index", lo=form.lo, hi=form.hi) for form in forms]
+    axes = [axis.var for axis in block.axes]
+    solved = Inverse(forms, [linear(place) for place in places], axes).solved
+    missing = [var.name for var in axes if var in used and var not in solved]
+    if missing or any(index.has_load for index in element.indices):
+        raise ScheduleError(f"cannot {action}: the indices of {element!r} do not determine {', '.join(missing) or 'it'}")
+    return places, {var: value.expr for var, value in solved.items()}
+
+
+def _require_temporary(func: Func, buffer: Buffer, writer: Block, action: str) -> None:
+    if buffer in func.params:
+        raise ScheduleError(f"cannot {action}: {buffer.name} is a parameter, so it must still be written")
+    if not all(write.inside(writer) for write in writes(func, buffer)):
+        raise ScheduleError(f"cannot {action}: block {writer.name} is not the only writer of {buffer.name}")
+
+
+def _within_limits(expr: Expr, action: str) -> Expr:
+    if expr.nodes > MAX_EXPRESSION_NODES or expr.depth > MAX_EXPRESSION_DEPTH:
+        raise ScheduleError(
+            f"cannot {action}: an expression would pass {MAX_EXPRESSION_NODES} nodes or {MAX_EXPRESSION_DEPTH} levels"
+        )
+    return expr
+
+
+def compute_inline(func: Func, block: BlockRef) -> tuple[Func, None]:
+    """Replaces each read of what a block writes by its formula, and removes the block and its buffer."""
+    site = find_block(func, block)
+    if (compute_inline, site.node) not in func.facts:  # Sampling a location tries the very step that follows it.
+        func.facts[compute_inline, site.node] = _compute_inline(site)
+    return func.facts[compute_inline, site.node], None
+
+
+def _compute_inline(site: Site[Block]) -> Func:
+    func, block = site.func, site.node
+    action = f"inline block {block.name}"
+    target, value = _formula(site, action)
+    buffer = target.buffer
+    _require_temporary(func, buffer, block, action)
+    if buffer in loaded_buffers(block):
+        raise ScheduleError(f"cannot {action}: it reads {buffer.name}, which it also writes")
+    places, axes = _axes_from(block, target, value.vars, action)
+    formula = substitute(value, axes)
+    users, sources = reads(func, buffer), writes(func, buffer)
+    if site.scope.ancestors and not all(read.inside(site.scope.node) for read in users):
+        raise ScheduleError(f"cannot {action}: {buffer.name} is read outside block {site.scope.node.name}")
+    for depth in dict.fromkeys((shared_depth(*users, *sources), site.scope.depth)):
+        if (answer := all_proved(covered(read, sources, depth) for read in users)) is PROVED:
+            break
+    require(answer, action)
+
+    def expand(expr: Expr) -> Expr | None:
+        if isinstance(expr, Load) and expr.buffer is buffer:
+            return simplify(substitute(formula, dict(zip(places, expr.indices))))
+        return None
+
+    def rule(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Block) and stmt.reads and buffer in stmt.reads:
+            stmt = replace(stmt, reads=None)
+        return map_own_exprs(stmt, lambda e: _within_limits(rewrite(e, expand, lambda e: e.has_load), action))
+
+    root = site.removed().root
+    body = tuple(transform((top,), rule)[0] if buffer in loaded_buffers(top) else top for top in root.body)
+    after = without_allocation(replace(func, root=replace(root, body=body)), buffer)
+    later = func.root.body[sources[0].position[0] :] if sources else ()
+    for source in inputs(block):
+        if any(source in stored_buffers(top) for top in later):
+            old = Neighbours(func, [read for read in reads(func, source) if read.inside(block)], writes(func, source))
+            new = Neighbours(after, _new_reads(func, after, source, users), writes(after, source))
+            require(keeps_neighbours(old, new, depth), action)
+    return after
+
+
+def _new_reads(before: Func, after: Func, buffer: Buffer, users: list[Access]) -> list[Access]:
+    """The reads of `buffer` in the statements that inlining changed."""
+    kept = {read.stmt for read in reads(before, buffer)} - {read.stmt for read in users}
+    return [read for read in reads(after, buffer) if read.stmt not in kept]
+
+
+def reverse_compute_inline(func: Func, block: BlockRef) -> tuple[Func, None]:
+    """Folds a pointwise block into the last of its producers, and removes the block and the buffer between them."""
+    site = find_block(func, block)
+    consumer = site.node
+    action = f"inline block {consumer.name} into its producer"
+    target, value = _formula(site, action)
+    require(stage_of(consumer).independent, action)
+    start = next((access.position for access in writes(func, target.buffer) if access.inside(consumer)), ())
+    earlier = [write for buffer in inputs(consumer) for write in writes(func, buffer) if write.position < start]
+    source = max(earlier, key=lambda write: write.position, default=None)
+    if source is None or source.block is None:
+        raise ScheduleError(f"cannot {action}: no block produces what it reads")
+    buffer, producer = source.buffer, find_block(func, source.block.id)
+    made, formula = _formula(producer, action)
+    _require_temporary(func, buffer, producer.node, action)
+    users = reads(func, buffer)
+    loads = [load for load in loads_in(value, *target.indices) if load.buffer is buffer]
+    if producer.scope.node is not site.scope.node or not all(read.inside(consumer) for read in users):
+        raise ScheduleError(f"cannot {action}: {buffer.name} has other readers, or is written in another scope")
+    if len({simplify(load) for load in loads}) != 1:
+        raise ScheduleError(f"cannot {action}: it reads {buffer.name} at more than one place")
+    require(stage_of(producer.node).pure, action)
+    places, axes = _axes_from(consumer, loads[0], frozenset(axis.var for axis in consumer.axes), action)
+    element = dict(zip(places, made.indices))
+    axes = {var: simplify(substitute(found, element)) for var, found in axes.items()}
+
+    def moved(expr: Expr) -> Expr:
+        expr = rewrite(substitute(expr, axes), lambda e: formula if isinstance(e, Load) and e.buffer is buffer else None)
+        return _within_limits(simplify(expr), action)
+
+    wanted = [c for a in consumer.axes for c in span(a.start, a.extent).conditions(linear(axes[a.var]))]
+    for (place, index), written in zip(element.items(), loads[0].indices):
+        wanted += [build.le(place.lo, index), build.le(index, place.hi), build.eq(substitute(written, axes), index)]
+    merged = _guarded(producer, wanted, Store(target.buffer, tuple(map(moved, target.indices)), moved(value)))
+    after = without_allocation(find_block(site.removed(), merged.id).replaced(merged), buffer)
+    depths = dict.fromkeys((shared_depth(source, *users), site.scope.depth))
+    answers = [_merge_is_right(site, producer, after, target.buffer, buffer, depth) for depth in depths]
+    require(PROVED if PROVED in answers else answers[0], action)
+    return after, None
+
+
+def _guarded(producer: Site[Block], conditions: list[Expr], store: Store) -> Block:
+    """The producer with `store` as its body, where `conditions` on its axes hold."""
+    block = producer.node
+    bindings = {axis.var: axis.binding for axis in block.axes}
+    inside = producer.context.in_block(block)
+    needed = [c for c in conditions if simplify(c) is not TRUE and not holds(inside.resolve(c), inside.guards)]
+    predicate = build.all_of([block.predicate, *dict.fromkeys(simplify(substitute(c, bindings)) for c in needed)])
+    return replace(block, body=(store,), predicate=predicate, reads=None, writes=None, storage=None)
+
+
+def _merge_is_right(
+    consumer: Site[Block], producer: Site[Block], after: Func, output: Buffer, between: Buffer, depth: int
+) -> Answer:
+    before, old_block, merged = consumer.func, consumer.node, producer.node
+
+    def split(func: Func, buffer: Buffer, block: Block) -> Neighbours:
+        group = [access for access in accesses(func, buffer) if not access.inside(old_block) or block is old_block]
+        others = [a for a in group if not a.inside(block) and not a.inside(merged) and (a.is_write or buffer is output)]
+        return Neighbours(func, [access for access in group if access.inside(block)], others)
+
+    def questions() -> Iterator[Answer]:
+        old, new = split(before, output, old_block), split(after, output, merged)
+        old_stores, new_stores = ([a for a in side.moved if a.is_write] for side in (old, new))
+        for store in old_stores:
+            yield includes(new_stores[0], store, depth) if new_stores else Unknown("the producer never runs")
+        yield from (includes(old_stores[0], store, depth) for store in new_stores if old_stores)
+        yield from (covered(read, writes(before, between), depth) for read in reads(before, between))
+        yield stays_before([a for a in new.moved if not a.is_write], new_stores, depth)
+        yield stays_before([a for a in reads(before, output) if a.inside(merged)], old_stores, depth)
+        if output in loaded_buffers(old_block):
+            yield runs_once(instances(old_block, consumer.context), depth)
+        yield keeps_neighbours(old, new, depth)
+        for buffer in inputs(old_block):
+            if buffer is not between:
+                yield keeps_neighbours(split(before, buffer, old_block), split(after, buffer, merged), depth)
+        for buffer in inputs(merged):  # The producer may run more than once, and must give one value each time.
+            yield keeps_neighbours(split(before, buffer, merged), split(after, buffer, merged), depth)
+
+    return all_proved(questions())

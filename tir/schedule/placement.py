@@ -1,0 +1,186 @@
+"""Primitives that move a block under a loop of its consumer or producer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tir.analysis.accesses import Access, accesses, reads, writes
+from tir.analysis.answers import PROVED, all_proved
+from tir.analysis.sources import covered, includes
+from tir.analysis.stages import (
+    Neighbours,
+    inputs,
+    instances,
+    keeps_neighbours,
+    outer_variables,
+    outputs,
+    runs_once,
+    runs_whole_points,
+    serial_axes,
+    stage_of,
+    terms_in_order,
+)
+from tir.ir.errors import ScheduleError
+from tir.ir.expr import Buffer
+from tir.ir.stmt import Block, For, Func, Let, Stmt
+from tir.ir.visit import children, loaded_buffers, stored_buffers
+from tir.schedule.domains import consuming_domain, nest_over, producing_domain
+from tir.schedule.edits import require_room
+from tir.schedule.inlining import compute_inline, reverse_compute_inline
+from tir.schedule.refusal import require, whole_number
+from tir.schedule.site import Site, describe, find_block, find_loop
+from tir.schedule.step import BlockRef, LoopRef
+
+
+def compute_at(
+    func: Func, block: BlockRef, loop: LoopRef, preserve_unit_loops: bool = False, index: int = -1
+) -> tuple[Func, None]:
+    """Computes, in each iteration of `loop`, the part of a producer that the consumers under it read."""
+    if isinstance(loop, LoopRef) and isinstance(loop.var, str):
+        return compute_inline(func, block) if loop.var == "inline" else (func, None)
+    site, target = find_block(func, block), find_loop(func, loop)
+    # Sampling a location tries the very step that follows it.
+    key = (compute_at, site.node, target.node, bool(preserve_unit_loops), whole_number(index, "index"))
+    if key not in func.facts:
+        func.facts[key] = _compute_at(site, target, preserve_unit_loops, index)
+    return func.facts[key], None
+
+
+def _compute_at(site: Site[Block], target: Site[For], keep_units: bool, index: int) -> Func:
+    func, block = site.func, site.node
+    action = f"compute block {block.name} at {describe(target.node)}"
+    _require_movable(site, target, action)
+    require(stage_of(block).pure, action)
+    wanted = {b: [read for read in _others(func, b, block) if read.under(target.node.var)] for b in outputs(block)}
+    if not any(wanted.values()):
+        raise ScheduleError(f"cannot {action}: nothing under the loop reads what it writes")
+    for buffer in outputs(block):
+        if other := next((write for write in writes(func, buffer) if not write.inside(block)), None):
+            raise ScheduleError(f"cannot {action}: {_owner(other)} also writes {buffer.name}")
+    domain = producing_domain(block, wanted, target.depth + 1)
+    move = _move(site, target, nest_over(block, domain, target, keep_units), index, action)
+    require(runs_whole_points(block, site.context, move.depth), action)
+    old, new = instances(block, site.context), instances(move.new.node, move.new.context)
+    if includes(old, new, move.depth) is not PROVED:
+        require(includes(old, new, 0), f"{action}, since it would compute points that it skips now")
+    for buffer in outputs(block):
+        after = _others(move.new.func, buffer, block)
+        inside = [read for read in after if read.under(target.node.var)]
+        require(all_proved(covered(read, writes(func, buffer), move.depth) for read in wanted[buffer]), action)
+        require(all_proved(covered(read, writes(move.new.func, buffer), target.depth + 1) for read in inside), action)
+        if buffer in func.params or len(inside) < len(after):
+            require(includes(new, old, move.depth), f"{action}, since {buffer.name} is also needed outside the loop")
+            move.require_same_neighbours(buffer, action, lambda access: not access.under(target.node.var))
+    for buffer in inputs(block):
+        move.require_same_neighbours(buffer, action, lambda access: access.is_write)
+    return move.new.func
+
+
+def reverse_compute_at(
+    func: Func, block: BlockRef, loop: LoopRef, preserve_unit_loops: bool = False, index: int = -1
+) -> tuple[Func, None]:
+    """Computes, in each iteration of `loop`, the part of a consumer that the producers under it have made ready."""
+    if isinstance(loop, LoopRef) and isinstance(loop.var, str):
+        return reverse_compute_inline(func, block) if loop.var == "inline" else (func, None)
+    site, target = find_block(func, block), find_loop(func, loop)
+    node = site.node
+    action = f"compute block {node.name} at {describe(target.node)}"
+    _require_movable(site, target, action)
+    require(stage_of(node).independent, action)
+    ready = {b: [write for write in writes(func, b) if write.under(target.node.var)] for b in inputs(node)}
+    if not any(ready.values()):
+        raise ScheduleError(f"cannot {action}: nothing under the loop writes what it reads")
+    domain = consuming_domain(node, ready, target.depth + 1)
+    move = _move(site, target, nest_over(node, domain, target, preserve_unit_loops), whole_number(index, "index"), action)
+    for buffer in inputs(node):
+        move.require_same_neighbours(buffer, action, lambda access: access.is_write)
+    for buffer in outputs(node):
+        move.require_same_neighbours(buffer, action, lambda access: True)
+    old, new = instances(node, site.context), instances(move.new.node, move.new.context)
+    require(includes(new, old, move.depth), action)
+    require(includes(old, new, move.depth), f"{action}, since it would compute points that it skips now")
+    for place, points in ((site, old), (move.new, new)):
+        # A pure point may be computed again, as long as it is computed whole each time.
+        pure = stage_of(node).pure is PROVED
+        if not pure or (serial_axes(node) and runs_whole_points(place.node, place.context, _own_depth(place)) is not PROVED):
+            require(runs_once(points, move.depth), action)
+            require(terms_in_order(place.node, place.context, move.depth), action)
+    return move.new.func, None
+
+
+def _own_depth(site: Site[Block]) -> int:
+    """The number of loops that a block shares with other statements."""
+    place: Site[Stmt] = site
+    while isinstance(place.ancestors[-1], For) and len(place.ancestors[-1].body) == 1:
+        place = place.parent
+    return place.depth
+
+
+def _owner(access: Access) -> str:
+    return f"block {access.block.name}" if access.block else "another statement"
+
+
+def _others(func: Func, buffer: Buffer, block: Block) -> list[Access]:
+    return [read for read in reads(func, buffer) if not read.inside(block)]
+
+
+def _require_movable(site: Site[Block], target: Site[For], action: str) -> None:
+    block = site.node
+    if not site.ancestors or site.scope.node is not target.scope.node:
+        raise ScheduleError(f"cannot {action}: they are not directly in the same block")
+    if target.node in site.ancestors:
+        raise ScheduleError(f"cannot {action}: it is already under the loop")
+    left = [stmt for stmt in site.ancestors if stmt not in target.ancestors]
+    bound = [stmt.var for stmt in left if isinstance(stmt, For)]
+    bound += [s.var for stmt in site.ancestors[len(site.scope.ancestors) :] for s in children(stmt) if isinstance(s, Let)]
+    if used := [var.name for var in bound if var in outer_variables(block)]:
+        raise ScheduleError(f"cannot {action}: its body uses {used[0]} directly, not through an axis")
+    require_room(target, len(block.axes))
+
+
+@dataclass(frozen=True)
+class _Move:
+    old: Site[Block]
+    new: Site[Block]
+    depth: int  # The number of loops around both places.
+
+    def require_same_neighbours(self, buffer: Buffer, action: str, matters: Callable[[Access], bool]) -> None:
+        def side(site: Site[Block]) -> Neighbours:
+            group = accesses(site.func, buffer)
+            others = [access for access in group if not access.inside(site.node) and matters(access)]
+            return Neighbours(site.func, [access for access in group if access.inside(site.node)], others)
+
+        if any(buffer in stored_buffers(top) for top in self._crossed()) or buffer in stored_buffers(self.old.node):
+            require(keeps_neighbours(side(self.old), side(self.new), self.depth), action)
+
+    def _crossed(self) -> Sequence[Stmt]:
+        """The statements of the root from the old place to the new."""
+        ends = [s.func.root.body.index((*s.ancestors, s.node)[1]) for s in (self.old, self.new)]
+        return self.old.func.root.body[min(ends) : max(ends) + 2]
+
+
+def _move(site: Site[Block], target: Site[For], moved: Stmt, index: int, action: str) -> _Move:
+    block = site.node
+    depth = sum(isinstance(stmt, For) and stmt in target.ancestors for stmt in site.ancestors)
+    body = target.node.body
+    made, needed = outputs(block), inputs(block)
+    producing = [n for n, stmt in enumerate(body) if any(b in stored_buffers(stmt) for b in needed)]
+    consuming = [n for n, stmt in enumerate(body) if any(b in loaded_buffers(stmt) for b in made)]
+    if _comes_first(site, target):
+        first, last = 0, min(consuming, default=len(body))
+    else:
+        first, last = max(producing, default=-1) + 1, len(body)
+    at = {-1: last, -2: first}.get(index, index)
+    if not first <= at <= last:
+        raise ScheduleError(f"cannot {action}: index must be -1, -2, or from {first} to {last}")
+    place = find_loop(site.removed(), target.node.var)
+    after = place.replaced(replace(place.node, body=(*body[:at], moved, *body[at:])))
+    return _Move(site, find_block(after, block.id), depth)
+
+
+def _comes_first(site: Site[Stmt], other: Site[Stmt]) -> bool:
+    ours, theirs = (*site.ancestors, site.node), (*other.ancestors, other.node)
+    level = next(n for n, (a, b) in enumerate(zip(ours, theirs)) if a is not b)
+    siblings = children(ours[level - 1])
+    return siblings.index(ours[level]) < siblings.index(theirs[level])

@@ -1,0 +1,83 @@
+"""The Schedule: a function, its trace, and one method per primitive."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from tir.ir.stmt import Func
+from tir.schedule import decompose, inlining, kinds, loops, placement, queries, sampling
+from tir.schedule.site import find
+from tir.schedule.state import ScheduleState, primitive
+from tir.schedule.step import Handle, IntRef
+
+if TYPE_CHECKING:
+    from tir.schedule.trace import Trace
+
+
+def enter_postproc(func: Func) -> tuple[Func, None]:
+    """Marks where a trace's own steps end and the postprocessors' begin."""
+    return func, None
+
+
+class Schedule(ScheduleState):
+    """Rewrites a function step by step. Each step is proved, or raises ScheduleError and changes nothing."""
+
+    @property
+    def trace(self) -> Trace:
+        from tir.schedule.trace import Trace
+
+        return Trace(tuple(self.steps))
+
+    def get(self, handle: Handle) -> Any:
+        """The block, loop or number that a handle stands for now."""
+        return handle.value if isinstance(handle, IntRef) else find(self.func, handle).node
+
+    def copy(self) -> Schedule:
+        """An independent schedule at the same point. Handles made so far work in both."""
+        other = copy.copy(self)
+        other.steps, other._handles, other._random = list(self.steps), set(self._handles), copy.copy(self._random)
+        return other
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Undoes the steps taken inside if an exception leaves it."""
+        func, count = self.func, len(self.steps)
+        try:
+            yield
+        except BaseException:
+            self.restore(func, count)
+            raise
+
+    get_block = get_sblock = primitive(queries.get_block)
+    get_loops = primitive(queries.get_loops)
+    get_child_blocks = primitive(queries.get_child_blocks)
+    get_producers = primitive(queries.get_producers)
+    get_consumers = primitive(queries.get_consumers)
+    get_output_blocks = primitive(queries.get_output_blocks)
+    enter_postproc = primitive(enter_postproc)
+
+    sample_categorical = primitive(sampling.sample_categorical)
+    sample_perfect_tile = primitive(sampling.sample_perfect_tile)
+    sample_partitioned_tile = primitive(sampling.sample_partitioned_tile)
+    sample_compute_location = primitive(sampling.sample_compute_location)
+
+    split = primitive(loops.split, keeps_marks=True)
+    fuse = primitive(loops.fuse, keeps_marks=True)
+    reorder = primitive(loops.reorder)
+    add_unit_loop = primitive(loops.add_unit_loop, keeps_marks=True)
+
+    parallel = primitive(kinds.parallel, keeps_marks=True)
+    vectorize = primitive(kinds.vectorize, keeps_marks=True)
+    unroll = primitive(kinds.unroll, keeps_marks=True)
+    annotate = primitive(kinds.annotate, keeps_marks=True)
+    unannotate = primitive(kinds.unannotate, keeps_marks=True)
+
+    compute_at = primitive(placement.compute_at)
+    reverse_compute_at = primitive(placement.reverse_compute_at)
+    compute_inline = primitive(inlining.compute_inline)
+    reverse_compute_inline = primitive(inlining.reverse_compute_inline)
+
+    decompose_reduction = primitive(decompose.decompose_reduction)

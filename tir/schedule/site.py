@@ -1,0 +1,173 @@
+"""Finds what a handle refers to, and rebuilds the function around it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Generic, TypeVar
+
+from tir.analysis.accesses import Context
+from tir.ir.errors import ScheduleError
+from tir.ir.expr import Var
+from tir.ir.stmt import Block, BlockId, Body, For, Func, If, Stmt, cached_fact
+from tir.ir.visit import children, map_bodies
+from tir.schedule.step import BlockRef, LoopRef
+
+Node = TypeVar("Node", bound=Stmt, covariant=True)
+
+
+@dataclass(frozen=True)
+class Site(Generic[Node]):
+    """A statement in a function."""
+
+    func: Func
+    ancestors: tuple[Stmt, ...]  # From the root block down to its parent.
+    node: Node
+
+    @property
+    def loops(self) -> list[For]:
+        """The loops around it, outermost first, up to the enclosing block."""
+        return [stmt for stmt in self.ancestors[len(self.scope.ancestors) :] if isinstance(stmt, For)]
+
+    @property
+    def depth(self) -> int:
+        """The number of loops around it, those outside the enclosing block too."""
+        return sum(isinstance(stmt, For) for stmt in self.ancestors)
+
+    @cached_property
+    def scope(self) -> Site[Block]:
+        """The enclosing block."""
+        for level in reversed(range(len(self.ancestors))):
+            if isinstance(block := self.ancestors[level], Block):
+                return Site(self.func, self.ancestors[:level], block)
+        raise ScheduleError("the root block has nothing around it")
+
+    @property
+    def parent(self) -> Site[Stmt]:
+        return Site(self.func, self.ancestors[:-1], self.ancestors[-1])
+
+    @cached_property
+    def context(self) -> Context:
+        """The engine's view of where it runs. As for accesses, the root block is left out."""
+        path = (*self.ancestors[1:], self.node)
+        context = Context()
+        for stmt in self.func.root.body[: self.func.root.body.index(path[0])] if self.ancestors else ():
+            context = context.after(stmt)
+        return context.at(path)
+
+    def replaced(self, *stmts: Stmt) -> Func:
+        """The function with `stmts` in place of this one."""
+        old: Stmt = self.node
+        for parent in reversed(self.ancestors):
+            old, stmts = parent, (_with_child(parent, old, stmts),)
+        (root,) = stmts
+        assert isinstance(root, Block)
+        return Func(self.func.name, self.func.params, root, self.func.attrs)
+
+    def removed(self) -> Func:
+        """The function without this statement and the loops and branches that held nothing else."""
+        site: Site[Stmt] = self
+        while isinstance(site.ancestors[-1], For | If) and len(children(site.ancestors[-1])) == 1:
+            site = site.parent
+        return site.replaced()
+
+
+def _with_child(parent: Stmt, old: Stmt, new: Body) -> Stmt:
+    def spliced(body: Body) -> Body:
+        if old not in body:
+            return body
+        at = body.index(old)
+        return body[:at] + new + body[at + 1 :]
+
+    if isinstance(parent, For):
+        return For(parent.var, parent.extent, spliced(parent.body), parent.kind, parent.start, parent.annotations)
+    return map_bodies(parent, spliced)
+
+
+@cached_fact
+def _paths(top: Stmt) -> dict[Var | BlockId, tuple[Stmt, ...]]:
+    """From a statement of the root down to each loop and block in it, in program order."""
+    found: dict[Var | BlockId, tuple[Stmt, ...]] = {}
+    pending: list[tuple[Stmt, ...]] = [(top,)]
+    while pending:
+        path = pending.pop()
+        stmt = path[-1]
+        if isinstance(stmt, For):
+            found[stmt.var] = path
+        elif isinstance(stmt, Block):
+            found[stmt.id] = path
+        for child in reversed(children(stmt)):
+            pending.append((*path, child))
+    return found
+
+
+def _path(func: Func, key: Var | BlockId) -> tuple[Stmt, ...] | None:
+    if key is func.root.id:
+        return (func.root,)
+    for top in func.root.body:
+        if path := (top.facts.get(_paths) or _paths(top)).get(key):
+            return (func.root, *path)
+    return None
+
+
+def find_block(func: Func, block: BlockRef | BlockId) -> Site[Block]:
+    if not isinstance(block, BlockRef | BlockId):
+        raise ScheduleError(f"expected a block, not {_kind_of(block)}")
+    path = _path(func, block.id if isinstance(block, BlockRef) else block)
+    if path is None or not isinstance(node := path[-1], Block):
+        raise ScheduleError("the block no longer exists: an earlier step removed it")
+    return Site(func, path[:-1], node)
+
+
+def find_loop(func: Func, loop: LoopRef | Var) -> Site[For]:
+    var = loop.var if isinstance(loop, LoopRef) else loop
+    if not isinstance(var, Var):
+        raise ScheduleError(f"expected a loop, not {_kind_of(var)}")
+    path = _path(func, var)
+    if path is None or not isinstance(node := path[-1], For):
+        raise ScheduleError(f"loop {var.name} no longer exists: an earlier step replaced it")
+    return Site(func, path[:-1], node)
+
+
+def find(func: Func, handle: BlockRef | LoopRef) -> Site[Block | For]:
+    return find_block(func, handle) if isinstance(handle, BlockRef) else find_loop(func, handle)
+
+
+def _kind_of(value: object) -> str:
+    return {BlockRef: "a block", LoopRef: "a loop"}.get(type(value)) or repr(value)[:80]
+
+
+def all_blocks(func: Func) -> list[Block]:
+    """The root, and then the others in program order."""
+    return [func.root, *[block for top in func.root.body for block in _blocks(top)]]
+
+
+@cached_fact
+def _blocks(top: Stmt) -> list[Block]:
+    return [node for path in _paths(top).values() if isinstance(node := path[-1], Block)]
+
+
+def child_blocks(body: Iterable[Stmt]) -> list[Block]:
+    """The outermost blocks in `body`, in program order."""
+    found, pending = [], list(body)[::-1]
+    while pending:
+        stmt = pending.pop()
+        if isinstance(stmt, Block):
+            found.append(stmt)
+        else:
+            pending += reversed(children(stmt))
+    return found
+
+
+def with_root(func: Func, root: Block) -> Func:
+    return replace(func, root=root)
+
+
+def describe(node: Stmt) -> str:
+    """Such as "loop i of block C", for messages."""
+    if isinstance(node, Block):
+        return f"block {node.name}"
+    assert isinstance(node, For)
+    names = [block.name for block in child_blocks(node.body)]
+    return f"loop {node.var.name}" + (f" of block {names[-1]}" if names else "")
