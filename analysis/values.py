@@ -16,7 +16,12 @@ from tir.ir.expr import Apply, Const, Expr, Op, Var
 from tir.ir.visit import postorder
 
 _INFINITY = 10**400  # A real beyond every float.
-_PLAIN: dict[Op, Callable[..., Any]] = {Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul, Op.NEG: operator.neg}
+_PLAIN: dict[Op, Callable[..., Any]] = {
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.NEG: operator.neg,
+}
 _PLAIN |= {Op.EQ: operator.eq, Op.NE: operator.ne, Op.DIV: operator.truediv}
 _BITWISE = {Op.BIT_AND: operator.and_, Op.BIT_OR: operator.or_, Op.BIT_XOR: operator.xor}
 

@@ -65,7 +65,9 @@ def _init_nest(site: Site[Block], top: Site[For], action: str) -> tuple[Stmt, Bl
                 values[stmt.var] = start
                 conditions.append(build.lt(0, extent))
             else:
-                raise ScheduleError(f"cannot {action}: the init runs in more than the first iteration of {stmt.var.name}")
+                raise ScheduleError(
+                    f"cannot {action}: the init runs in more than the first iteration of {stmt.var.name}"
+                )
     predicate = simplify(substitute(build.all_of([*conditions, block.predicate, *first]), values))
     init = Block(f"{block.name}_init", spatial, block.init, allocs=block.allocs, annotations=block.annotations)
     (copy,) = clone((init,), values)

@@ -77,7 +77,8 @@ def _through_layout(indices: list[Linear], box: list[Interval], axes: list[Var])
 def nest_over(block: Block, domain: Domain, target: Site[For], keep_units: bool) -> Stmt:
     """The block under a loop `ax<n>` for each axis, with a predicate where the domain sticks out of the axis's."""
     given = target.context.in_loop(target.node).guards
-    loops, axes = [], []
+    loops: list[For] = []
+    axes = []
     conditions: list[Expr] = []
     for axis in block.axes:
         whole = span(axis.start, axis.extent)
@@ -94,7 +95,9 @@ def nest_over(block: Block, domain: Domain, target: Site[For], keep_units: bool)
 
 def _trimmed(wanted: Interval, whole: Interval, given: Sequence[Expr]) -> Interval:
     """A box that moves keeps its extent; one that stands still, or that spans the axis, is cut to it."""
-    if wanted == whole or all(holds(c, given, quick=True) for end in (whole.lo, whole.hi) for c in wanted.conditions(end)):
+    if wanted == whole or all(
+        holds(c, given, quick=True) for end in (whole.lo, whole.hi) for c in wanted.conditions(end)
+    ):
         return whole
     common = wanted.meet(whole)
     return wanted if common.lo.terms or common.hi.terms else common

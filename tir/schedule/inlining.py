@@ -13,7 +13,7 @@ from tir.analysis.dependences import stays_before
 from tir.analysis.inverse import Inverse
 from tir.analysis.regions import span
 from tir.analysis.sources import covered, includes
-from tir.analysis.stages import Neighbours, inputs, keeps_neighbours, outer_variables, runs_once, instances, stage_of
+from tir.analysis.stages import Neighbours, inputs, instances, keeps_neighbours, outer_variables, runs_once, stage_of
 from tir.ir import build
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import TRUE, Buffer, Expr, Load, Var
@@ -50,7 +50,9 @@ def _axes_from(block: Block, element: Load, used: frozenset[Var], action: str) -
     solved = Inverse(forms, [linear(place) for place in places], axes).solved
     missing = [var.name for var in axes if var in used and var not in solved]
     if missing or any(index.has_load for index in element.indices):
-        raise ScheduleError(f"cannot {action}: the indices of {element!r} do not determine {', '.join(missing) or 'it'}")
+        raise ScheduleError(
+            f"cannot {action}: the indices of {element!r} do not determine {', '.join(missing) or 'it'}"
+        )
     return places, {var: value.expr for var, value in solved.items()}
 
 
@@ -150,7 +152,9 @@ def reverse_compute_inline(func: Func, block: BlockRef) -> tuple[Func, None]:
     axes = {var: simplify(substitute(found, element)) for var, found in axes.items()}
 
     def moved(expr: Expr) -> Expr:
-        expr = rewrite(substitute(expr, axes), lambda e: formula if isinstance(e, Load) and e.buffer is buffer else None)
+        expr = rewrite(
+            substitute(expr, axes), lambda e: formula if isinstance(e, Load) and e.buffer is buffer else None
+        )
         return _within_limits(simplify(expr), action)
 
     wanted = [c for a in consumer.axes for c in span(a.start, a.extent).conditions(linear(axes[a.var]))]

@@ -29,7 +29,7 @@ def _require_plain(loop: For, verb: str) -> None:
 
 
 def _product(factors: Sequence[Expr]) -> Expr:
-    return simplify(reduce(build.mul, factors, ONE))
+    return simplify(reduce(build.mul, factors)) if factors else ONE
 
 
 def split(

@@ -92,7 +92,9 @@ def reverse_compute_at(
     if not any(ready.values()):
         raise ScheduleError(f"cannot {action}: nothing under the loop writes what it reads")
     domain = consuming_domain(node, ready, target.depth + 1)
-    move = _move(site, target, nest_over(node, domain, target, preserve_unit_loops), whole_number(index, "index"), action)
+    move = _move(
+        site, target, nest_over(node, domain, target, preserve_unit_loops), whole_number(index, "index"), action
+    )
     for buffer in inputs(node):
         move.require_same_neighbours(buffer, action, lambda access: access.is_write)
     for buffer in outputs(node):
@@ -103,7 +105,9 @@ def reverse_compute_at(
     for place, points in ((site, old), (move.new, new)):
         # A pure point may be computed again, as long as it is computed whole each time.
         pure = stage_of(node).pure is PROVED
-        if not pure or (serial_axes(node) and runs_whole_points(place.node, place.context, _own_depth(place)) is not PROVED):
+        if not pure or (
+            serial_axes(node) and runs_whole_points(place.node, place.context, _own_depth(place)) is not PROVED
+        ):
             require(runs_once(points, move.depth), action)
             require(terms_in_order(place.node, place.context, move.depth), action)
     return move.new.func, None
@@ -133,7 +137,9 @@ def _require_movable(site: Site[Block], target: Site[For], action: str) -> None:
         raise ScheduleError(f"cannot {action}: it is already under the loop")
     left = [stmt for stmt in site.ancestors if stmt not in target.ancestors]
     bound = [stmt.var for stmt in left if isinstance(stmt, For)]
-    bound += [s.var for stmt in site.ancestors[len(site.scope.ancestors) :] for s in children(stmt) if isinstance(s, Let)]
+    bound += [
+        s.var for stmt in site.ancestors[len(site.scope.ancestors) :] for s in children(stmt) if isinstance(s, Let)
+    ]
     if used := [var.name for var in bound if var in outer_variables(block)]:
         raise ScheduleError(f"cannot {action}: its body uses {used[0]} directly, not through an axis")
     require_room(target, len(block.axes))

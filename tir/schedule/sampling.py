@@ -135,7 +135,9 @@ def sample_compute_location(
     if decision is None:
         order = rng.sample(sorted(places), len(places))
     else:
-        order = [position for position in sorted(places, reverse=True) if position <= whole_number(decision, "decision")]
+        order = [
+            position for position in sorted(places, reverse=True) if position <= whole_number(decision, "decision")
+        ]
     for position in order:
         try:
             compute_at(func, block, places[position], preserve_unit_loops=True)

@@ -50,7 +50,7 @@ class Site(Generic[Node]):
     @cached_property
     def context(self) -> Context:
         """The engine's view of where it runs. As for accesses, the root block is left out."""
-        path = (*self.ancestors[1:], self.node)
+        path: Body = (*self.ancestors[1:], self.node)
         context = Context()
         for stmt in self.func.root.body[: self.func.root.body.index(path[0])] if self.ancestors else ():
             context = context.after(stmt)
