@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tir.ir.errors import ProgramError as ProgramError
     from tir.ir.errors import ScheduleError as ScheduleError
     from tir.ir.stmt import Func as Func
+    from tir.schedule.schedule import Schedule as Schedule
     from tir.script.decorators import I as I
     from tir.script.decorators import T as T
     from tir.script.parser import load as load
@@ -32,6 +33,7 @@ _HOMES = {
     "Func": "ir.stmt",
     "I": "script.decorators",
     "ProgramError": "ir.errors",
+    "Schedule": "schedule.schedule",
     "ScheduleError": "ir.errors",
     "T": "script.decorators",
     "Target": "codegen.target",
