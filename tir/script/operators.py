@@ -1,4 +1,4 @@
-"""TVMScript's operators and functions, with its implicit conversions. A bare number adapts to what it meets."""
+"""TVMScript's operators and functions, with its implicit conversions."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from typing import Any, TypeAlias
 from tir.ir import build
 from tir.ir.dtype import BOOL, FLOAT32, INDEX, INT32, INT64, DType, dtype_of
 from tir.ir.errors import ProgramError
-from tir.ir.expr import Buffer, Const, Expr, Op
+from tir.ir.expr import COMPARISONS, Buffer, Const, Expr, Op
 
 Number: TypeAlias = int | float
 Operand: TypeAlias = Expr | Number
 
 MAX_LITERAL_BITS = 1100  # Enough for any float64 written out in full.
 _NOT_FINITE = ("inf", "+inf", "-inf", "nan", "-nan")
+_KEEP_NARROW = COMPARISONS | {Op.SHL, Op.SHR, Op.BIT_AND, Op.BIT_OR, Op.BIT_XOR}
 _UINT64 = dtype_of("uint64")
 _LARGEST_FLOAT = {16: 65504.0, 32: 3.4028234663852886e38, 64: sys.float_info.max}
 _ON_NUMBERS: dict[Op, Callable[[Any, Any], Number]] = {
@@ -102,9 +103,17 @@ def _dominance(dtype: DType) -> tuple[bool, bool, bool, int, bool]:
     return dtype.is_float, dtype.kind == "index", dtype.is_integer, dtype.bits, dtype.kind == "uint"
 
 
-def unify(a: object, b: object) -> tuple[Expr, Expr]:
-    x = a if isinstance(a, Expr) else to_expr(a, b.dtype if isinstance(b, Expr) else None)
-    y = b if isinstance(b, Expr) else to_expr(b, x.dtype)
+def _literal_beside(number: object, other: object, keeps_narrow: bool) -> Expr:
+    """As in TVM, arithmetic with a bare number widens a type of under 32 bits: uint8 + 1 is an int32."""
+    if not isinstance(other, Expr):
+        return to_expr(number)
+    widens = other.dtype.bits < 32 and not keeps_narrow and other.dtype.is_float == isinstance(number, float)
+    return to_expr(number, None if widens else other.dtype)
+
+
+def unify(a: object, b: object, keeps_narrow: bool = False) -> tuple[Expr, Expr]:
+    x = a if isinstance(a, Expr) else _literal_beside(a, b, keeps_narrow)
+    y = b if isinstance(b, Expr) else _literal_beside(b, x, keeps_narrow)
     if x.dtype is y.dtype:
         return x, y
     dtype = max(x.dtype, y.dtype, key=_dominance)
@@ -114,7 +123,7 @@ def unify(a: object, b: object) -> tuple[Expr, Expr]:
 def binary(op: Op, a: object, b: object) -> Expr:
     if op is Op.AND or op is Op.OR:
         return build.binary(op, to_condition(a), to_condition(b))
-    return build.binary(op, *unify(a, b))
+    return build.binary(op, *unify(a, b, op in _KEEP_NARROW))
 
 
 def infix(op: Op, a: object, b: object) -> Operand:
