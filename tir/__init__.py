@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from tir.ir.errors import ProgramError as ProgramError
     from tir.ir.errors import ScheduleError as ScheduleError
     from tir.ir.stmt import Func as Func
+    from tir.schedule.index_map import IndexMap as IndexMap
     from tir.schedule.schedule import Schedule as Schedule
+    from tir.schedule.trace import Trace as Trace
     from tir.script.decorators import I as I
     from tir.script.decorators import T as T
     from tir.script.parser import load as load
@@ -32,11 +34,13 @@ _HOMES = {
     "Error": "ir.errors",
     "Func": "ir.stmt",
     "I": "script.decorators",
+    "IndexMap": "schedule.index_map",
     "ProgramError": "ir.errors",
     "Schedule": "schedule.schedule",
     "ScheduleError": "ir.errors",
     "T": "script.decorators",
     "Target": "codegen.target",
+    "Trace": "schedule.trace",
     "interpret": "testing.interpreter",
     "load": "script.parser",
     "lower": "codegen.lower",

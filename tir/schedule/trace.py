@@ -1,12 +1,204 @@
-"""A recorded schedule."""
+"""A recorded schedule: it loads from TVM's files, saves to them, and replays."""
 
 from __future__ import annotations
 
+import json
+import os
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
 
-from tir.schedule.step import Step
+from tir.ir.errors import ScheduleError
+from tir.ir.expr import Const, Expr, Var
+from tir.ir.stmt import Block
+from tir.ir.visit import substitute
+from tir.schedule import trace_json, trace_python
+from tir.schedule.index_map import IndexMap
+from tir.schedule.instructions import OpenIndexMap, place, primitive_named, refuse_unsupported, variadic_parameter
+from tir.schedule.schedule import Schedule
+from tir.schedule.step import BlockRef, Handle, IntRef, LoopRef, Step
+from tir.script.source import Source, read_text
 
 
 @dataclass(frozen=True)
+class Repair:
+    """A recorded decision that did not fit the program, and the one that a replay took instead."""
+
+    position: int
+    primitive: str
+    recorded: object
+    used: object
+
+    def __str__(self) -> str:
+        return f"{place(self.position, self.primitive)}: repaired the decision {self.recorded} to {self.used}"
+
+
+class RepairWarning(UserWarning):
+    """A replay had to change a decision."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Trace:
+    """Steps count from 0, as TVM's decisions do. Two traces are equal if they print the same."""
+
     steps: tuple[Step, ...] = ()
+
+    @staticmethod
+    def from_json(data: Any) -> Trace:
+        """From TVM's `[instructions, decisions]`, decoded or as text."""
+        return _from_json_text(data, "<text>") if isinstance(data, str) else Trace(trace_json.read_steps(data))
+
+    @staticmethod
+    def parse(text: str) -> Trace:
+        """From the Python that TVM prints, whole or as bare lines. It is never executed."""
+        return Trace(trace_python.read_steps(Source(text, "<text>", ScheduleError)))
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], program: Any = None) -> Trace:
+        """From a file in either form, or the best record for `program` in the folder of a TVM tuning database."""
+        from tir.schedule import database
+
+        is_database_file = Path(path).name in (database.RECORDS_FILE, database.WORKLOADS_FILE)
+        if is_database_file or os.path.isdir(path):
+            record = database.best_record(
+                Path(path).parent if is_database_file else path, getattr(program, "func", program)
+            )
+            return _from_json_at(record.trace, record.place)
+        text = read_text(path, ScheduleError)
+        if text.lstrip().startswith(("[", "{")):
+            return _from_json_text(text, os.fspath(path))
+        trace = Trace(trace_python.read_steps(Source(text, os.fspath(path), ScheduleError)))
+        if not trace.steps and "pass" not in text:
+            raise ScheduleError(f"{path} holds no trace")
+        return trace
+
+    def to_json(self) -> list[Any]:
+        """Plain lists, for `json.dump`. TVM reads them if it has every primitive used."""
+        return trace_json.write_steps(self.steps)
+
+    def as_python(self) -> list[str]:
+        """One line for each step."""
+        return trace_python.step_lines(self.steps)
+
+    def __str__(self) -> str:
+        lines = "".join(f"\n  {line}" for line in self.as_python() or ["pass"])
+        return f"# from tvm import s_tir\ndef apply_trace(sch: s_tir.Schedule) -> None:{lines}"
+
+    __repr__ = __str__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Trace) and self.as_python() == other.as_python()
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    def without_postproc(self) -> Trace:
+        return Trace(tuple(takewhile(lambda step: step.name != "enter_postproc", self.steps)))
+
+    def apply(self, sch: Schedule, remove_postproc: bool = False) -> list[Repair]:
+        """Replays every step, with its proof, or raises ScheduleError and leaves `sch` as it was.
+
+        Decisions that do not fit this program's sizes are repaired; each is returned, and is a RepairWarning.
+        """
+        if not isinstance(sch, Schedule):
+            raise ScheduleError(f"a trace applies to a Schedule, not {type(sch).__name__}")
+        with sch.all_or_nothing():
+            repairs = list(filter(None, (self.without_postproc() if remove_postproc else self).replay(sch)))
+        for repair in repairs:
+            warnings.warn(str(repair), RepairWarning, stacklevel=2)
+        return repairs
+
+    def replay(self, sch: Schedule) -> Iterator[Repair | None]:
+        """Takes one step each time it is advanced, and yields that step's repair."""
+        for position, step in enumerate(self.steps):
+            refuse_unsupported(position, step.name)
+        replayer = _Replayer(sch)
+        for position, step in enumerate(self.steps):
+            try:
+                replayer.take(step)
+            except ScheduleError as error:
+                raise ScheduleError(f"{place(position, step.name)}: {error}", error.counterexample) from None
+            recorded = step.arguments.get("decision")
+            used = recorded if recorded is None else sch.steps[-1].arguments["decision"]
+            is_same = used == (list(recorded) if isinstance(recorded, tuple) else recorded) or used == recorded
+            yield None if is_same else Repair(position, step.name, recorded, used)
+
+
+def _from_json_text(text: str, filename: str) -> Trace:
+    try:
+        data = json.loads(text.removeprefix("\ufeff"))
+    except json.JSONDecodeError as problem:
+        source = Source(text, filename, ScheduleError)
+        raise source.error_at(problem.lineno, problem.colno - 1, f"not JSON: {problem.msg}") from None
+    except (ValueError, RecursionError) as problem:
+        raise ScheduleError(f"{filename}: not JSON that can be read: {problem}") from None
+    return _from_json_at(data, filename)
+
+
+def _from_json_at(data: Any, where: str) -> Trace:
+    try:
+        return Trace(trace_json.read_steps(data))
+    except ScheduleError as error:
+        raise ScheduleError(f"{where}: {error}") from None
+
+
+class _Replayer:
+    def __init__(self, sch: Schedule) -> None:
+        self._sch = sch
+        self._handles: dict[Handle, Handle] = {}  # The schedule's own, for each of the trace's.
+
+    def take(self, step: Step) -> None:
+        primitive = primitive_named(step.name)
+        arguments = {key: self._argument(value) for key, value in step.arguments.items()}
+        if step.name == "pad_einsum":
+            arguments["padding"] = self._padding(**arguments)
+        positional: list[Any] = []
+        if variadic := variadic_parameter(primitive.signature):
+            before = list(takewhile(variadic.__ne__, arguments))
+            positional = [*map(arguments.pop, before), *arguments.pop(variadic)]
+        primitive.method(self._sch, *positional, **arguments)
+        outputs = self._sch.steps[-1].outputs
+        if step.outputs and len(outputs) != len(step.outputs):
+            raise ScheduleError(
+                f"it has {len(outputs)} results for this program, but the trace names {len(step.outputs)}"
+            )
+        self._handles.update(zip(step.outputs, outputs))
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, BlockRef | LoopRef | IntRef):
+            return self._handles.get(value, value)
+        if isinstance(value, list | tuple):
+            return type(value)(map(self._argument, value))
+        if isinstance(value, dict):
+            return {self._argument(key): self._argument(item) for key, item in value.items()}
+        return self._index_map(value) if isinstance(value, IndexMap) else value
+
+    def _index_map(self, index_map: IndexMap) -> IndexMap:
+        """With the numbers that were sampled and this program's sizes filled in."""
+        named = index_map.free if isinstance(index_map, OpenIndexMap) else {}
+        free = {var for index in index_map.indices for var in index.vars}.difference(index_map.variables)
+        values = {var: self._meaning(named.get(var, var.name)) for var in sorted(free, key=lambda var: var.rank)}
+        indices = tuple([substitute(index, values) for index in index_map.indices])
+        return IndexMap(index_map.variables, indices, index_map.inverse and self._index_map(index_map.inverse))
+
+    def _meaning(self, free: IntRef | str) -> Expr:
+        if isinstance(free, str):
+            sizes: dict[str, Var] = {size.name: size for size in self._sch.func.sizes}
+            if free not in sizes:
+                raise ScheduleError(f"the index map uses {free:.80}, which is neither an index nor a size")
+            return sizes[free]
+        if not isinstance(number := self._sch.get(self._handles[free]), int):
+            raise ScheduleError("the index map uses a sample that has no fixed value")
+        return Const(number)
+
+    def _padding(self, block: Any, padding: Any) -> Any:
+        """Before TVM 0.13 the numbers were amounts to add, not multiples. A 0 among them gives that away."""
+        if not (isinstance(block, BlockRef) and isinstance(padding, list) and 0 in padding):
+            return padding
+        node: Block = self._sch.get(block)
+        if len(padding) != len(node.axes) or not all(isinstance(amount, int) for amount in padding):
+            return padding
+        return [axis.extent.lo + amount if amount else 1 for axis, amount in zip(node.axes, padding)]

@@ -74,11 +74,18 @@ class Source:
 
     def error(self, node: ast.AST, message: str | Error) -> Error:
         """An error at `node`, unless `message` is one that has its place already."""
-        if message is self._raised and self._raised:
-            return self._raised
+        if isinstance(message, Error) and self.has_placed(message):
+            return message
         number, offset = getattr(node, "lineno", 1), getattr(node, "col_offset", 0)
         column = len(self._line(number).encode()[:offset].decode(errors="ignore"))
         return self._error_at(number, column, str(message))
+
+    def has_placed(self, error: Error) -> bool:
+        return error is self._raised
+
+    def error_at(self, number: int, column: int, message: str) -> Error:
+        """At a line of the text as it was given, from 1, and a column, from 0."""
+        return self._error_at(number + self._has_header, column, message)
 
     @cached_property
     def _lines(self) -> list[str]:
