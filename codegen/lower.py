@@ -3,20 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import Protocol
 
-from tir.ir.build import all_of, eq
+from tir.analysis.verifier import verify_program
+from tir.codegen.passes.checks import insert_checks
+from tir.codegen.passes.compact import compact_buffers
+from tir.codegen.passes.erase import erase_blocks
+from tir.codegen.passes.inits import hoist_inits
+from tir.codegen.passes.lanes import choose_vector_loops
+from tir.codegen.passes.nests import Pass
+from tir.codegen.passes.partition import separate_borders, separate_partial_tiles
+from tir.codegen.passes.registers import promote_to_registers
+from tir.codegen.passes.share import share_values
+from tir.codegen.passes.threads import assign_threads, serialize_small_work
+from tir.codegen.passes.tiles import shape_edge_tiles, shape_tiles
+from tir.codegen.passes.unfuse import unfuse_loops
+from tir.codegen.passes.unroll import unroll_loops
+from tir.codegen.passes.vectorize import vectorize
+from tir.codegen.target import Target
 from tir.ir.errors import ProgramError
-from tir.ir.expr import TRUE
-from tir.ir.index import simplify
-from tir.ir.stmt import Allocate, AxisKind, Block, Body, For, Func, If, LoopKind, Stmt
-from tir.ir.visit import map_exprs, substitute_in, transform
+from tir.ir.stmt import Func
 
-if TYPE_CHECKING:
-    from tir.codegen.target import Target
-
-Pass: TypeAlias = "Callable[[Func, Target], Func]"
+LOWERING: list[Pass] = [
+    insert_checks,  # Acts on the verifier's findings, which name the statements of the function as given.
+    compact_buffers,  # A parallel or vectorized loop may rest on it for its own copy of a temporary.
+    erase_blocks,
+    assign_threads,
+    unfuse_loops,
+    hoist_inits,  # Leaves perfect nests for the next two.
+    choose_vector_loops,
+    shape_tiles,
+    separate_partial_tiles,
+    shape_edge_tiles,
+    separate_borders,
+    vectorize,
+    unroll_loops,  # After vectorize, so that each statement is widened once.
+    promote_to_registers,  # Needs the constant indices that unrolling gives.
+    share_values,
+    serialize_small_work,  # Counts the instructions that are left.
+]
 
 
 class HasFunc(Protocol):
@@ -24,21 +49,22 @@ class HasFunc(Protocol):
     def func(self) -> Func: ...
 
 
-def erase_blocks(func: Func, target: Target) -> Func:
-    def rule(stmt: Stmt) -> Stmt | Body | None:
-        if isinstance(stmt, For):
-            return replace(stmt, kind=LoopKind.SERIAL)
-        if not isinstance(stmt, Block):
-            return None
-        first = all_of(eq(axis.var, axis.start) for axis in stmt.axes_of(AxisKind.REDUCE))
-        body = (*map(Allocate, stmt.allocs), *((If(first, stmt.init),) if stmt.init else ()), *stmt.body)
-        body = substitute_in(body, {axis.var: axis.binding for axis in stmt.axes})
-        return body if stmt.predicate is TRUE else If(stmt.predicate, body)
-
-    return replace(func, root=Block("root", (), map_exprs(transform((func.root,), rule), simplify)))
+def pass_names() -> list[str]:
+    return [step.__name__ for step in LOWERING]
 
 
-PASSES: dict[str, Pass] = {"erase_blocks": erase_blocks}
+def _position(name: str) -> int:
+    names = pass_names()
+    if name not in names:
+        raise ProgramError(f"there is no pass named {name!r}; the passes are {', '.join(names)}")
+    return names.index(name)
+
+
+def register_pass(new: Pass, after: str | None = None) -> None:
+    """Adds `new(func, target) -> func` to every lowering, under its own name: after the pass named, or last."""
+    if new.__name__ in pass_names():
+        raise ProgramError(f"there is already a pass named {new.__name__!r}")
+    LOWERING.insert(len(LOWERING) if after is None else _position(after) + 1, new)
 
 
 def lower(
@@ -47,12 +73,15 @@ def lower(
     passes: Sequence[str] | None = None,
     dump: Callable[[str, Func], None] | None = None,
 ) -> Func:
-    """Runs `passes`, by default all of them. `dump` is given each one's name and result."""
+    """Verifies a function or a schedule, and runs `passes`, by default all. `dump` gets each one's name and result."""
+    steps = list(LOWERING) if passes is None else [LOWERING[_position(name)] for name in passes]
     func = program if isinstance(program, Func) else program.func
-    for name in PASSES if passes is None else passes:
-        if name not in PASSES:
-            raise ProgramError(f"there is no pass named {name!r}; the passes are {', '.join(PASSES)}")
-        func = PASSES[name](func, target)  # type: ignore[arg-type]
+    # A step may hide a fault of the program, as inlining does a read out of bounds.
+    verify_program(getattr(program, "original", func))
+    verify_program(func)
+    target = target or Target.host()
+    for step in steps:
+        func = step(func, target)
         if dump:
-            dump(name, func)
+            dump(step.__name__, func)
     return func

@@ -1,0 +1,116 @@
+"""Allocates each temporary inside the innermost loop to which it is private, at the size used there."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tir.analysis.accesses import Access, accesses, depends_on_data, shared_depth
+from tir.analysis.answers import PROVED
+from tir.analysis.bounds import holds, upper_bound
+from tir.analysis.regions import Interval, bounding_box
+from tir.analysis.sources import self_contained
+from tir.codegen.passes.nests import full_extent, with_body
+from tir.codegen.target import Target
+from tir.ir import build
+from tir.ir.expr import ZERO, Buffer, Const, Expr, Load, Op, Var
+from tir.ir.index import Linear, at_least_zero, constant, linear
+from tir.ir.stmt import Allocate, Block, Check, For, Func, Stmt, Store
+from tir.ir.visit import allocated_buffers, map_own_exprs, rewrite, transform, walk
+
+
+@dataclass(frozen=True)
+class _Placement:
+    buffer: Buffer
+    origin: tuple[Expr, ...]  # The old indices of the new buffer's first element.
+    loop: Var | None  # None if it stays with its block.
+
+    def indices(self, old: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        return tuple(index if first is ZERO else build.sub(index, first) for index, first in zip(old, self.origin))
+
+
+def compact_buffers(func: Func, target: Target) -> Func:
+    statements = list(walk(func.root))
+    temporaries = [buffer for stmt in statements if isinstance(stmt, Block) for buffer in stmt.allocs]
+    # After a failed check the results do not count, so the proofs may take each check to pass.
+    unchecked = func
+    if any(isinstance(stmt, Check) for stmt in statements):
+        unchecked = with_body(func, transform(func.root.body, lambda stmt: () if isinstance(stmt, Check) else None))
+    plans = {b: plan for b in temporaries if (plan := _placement(b, accesses(unchecked, b), func.sizes))}
+    if not plans:
+        return func
+    homes: dict[Var | None, list[Stmt]] = {}
+    for plan in plans.values():
+        homes.setdefault(plan.loop, []).append(Allocate(plan.buffer))
+
+    def load(expr: Expr) -> Expr | None:
+        plan = plans.get(expr.buffer) if isinstance(expr, Load) else None
+        return Load(plan.buffer, plan.indices(expr.args)) if plan else None
+
+    def rule(stmt: Stmt) -> Stmt:
+        stmt = map_own_exprs(stmt, lambda expr: rewrite(expr, load, lambda e: e.has_load) if expr.has_load else expr)
+        if isinstance(stmt, Store) and (plan := plans.get(stmt.buffer)):
+            return Store(plan.buffer, plan.indices(stmt.indices), stmt.value)
+        if isinstance(stmt, For) and stmt.var in homes:
+            return replace(stmt, body=(*homes[stmt.var], *stmt.body))
+        if isinstance(stmt, Block):
+            kept = [plans[b].buffer if b in plans else b for b in stmt.allocs if b not in plans or not plans[b].loop]
+            return replace(stmt, allocs=tuple(kept), reads=None, writes=None, storage=None)
+        return stmt
+
+    (root,) = transform((func.root,), rule)
+    assert isinstance(root, Block)
+    return replace(func, root=root)
+
+
+def _placement(buffer: Buffer, group: list[Access], sizes: list[Var]) -> _Placement | None:
+    if not any(access.is_write for access in group):
+        return None
+    loops = group[0].loops
+    declared = sum(buffer in allocated_buffers(loop) for loop in loops)
+    depth = shared_depth(*group)
+    while depth > declared and not _is_private(group, depth):
+        depth -= 1
+    # Where a temporary is private, what is read lies within what is written.
+    used = [access for access in group if access.is_write] if depth > declared else group
+    known = {*sizes, *(loop.var for loop in loops[:depth])}
+    parts = [
+        _fitted(dim, interval, loops[:depth], known)
+        for dim, interval in zip(buffer.dims, bounding_box(used, depth, guarded=True))
+    ]
+    origin, dims = tuple(first for first, _ in parts), tuple(size for _, size in parts)
+    if depth == declared and dims == buffer.dims:
+        return None
+    return _Placement(replace(buffer, dims=dims), origin, loops[depth - 1].var if depth > declared else None)
+
+
+def _is_private(group: list[Access], depth: int) -> bool:
+    """z3 is spared the loops that plainly carry a value: those along which an element is updated in place."""
+    if self_contained(group, depth, quick=True) is PROVED:
+        return True
+    var, first = group[0].loops[depth - 1].var, group[0]
+    only_in_init = first.context.in_init and var.lo != var.hi and not any(var in i.vars for i in first.indices)
+    if only_in_init and any(var in guard.vars and build.is_op(guard, Op.EQ) for guard in first.guards):
+        return False
+    return self_contained(group, depth) is PROVED
+
+
+def _fitted(dim: Expr, used: Interval, outer: Sequence[For], known: set[Var]) -> tuple[Expr, Expr]:
+    """(origin, extent) of one dimension. It stays whole unless a smaller extent serves every iteration."""
+    if depends_on_data(used.lo.expr) or not used.lo.vars <= known or not used.hi.vars <= known:
+        return ZERO, dim
+    extent = _largest(used.extent, outer)
+    if extent.hi < 1:
+        extent = constant(1)
+    if holds(at_least_zero(extent - linear(dim)), quick=True) or (extent.terms and extent.lo < 1 and extent.hi > 4096):
+        return ZERO, dim
+    return used.lo.expr, extent.expr if extent.lo >= 1 else Const(extent.hi)
+
+
+def _largest(extent: Linear, outer: Sequence[For]) -> Linear:
+    """An upper bound in terms of the sizes. A tile cut off at an edge counts as whole."""
+    if extent.terms:
+        full = full_extent(For(Var("tile"), extent.expr, ()))
+        if full and holds(at_least_zero(-extent + full[0]), quick=True):
+            return constant(full[0])
+    return upper_bound(extent, outer)

@@ -1,0 +1,217 @@
+"""Chooses the loops that get the vector lanes, and makes each of them innermost."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from tir.analysis.strides import step
+from tir.codegen.passes.nests import (
+    accumulated,
+    has_loop,
+    is_independent,
+    is_innermost,
+    lanes_for,
+    on_loops,
+    place,
+    places,
+    stores,
+    usual_extent,
+    weight,
+)
+from tir.codegen.passes.partial_sums import has_partial_sums, with_partial_sums
+from tir.codegen.passes.rebuild import Rebuilder, holding, strip_mined
+from tir.codegen.target import Target
+from tir.ir import build
+from tir.ir.dtype import INDEX, INT64
+from tir.ir.expr import Buffer, Const, Expr, Load, Var
+from tir.ir.index import linear
+from tir.ir.stmt import Allocate, Body, Check, For, If, Let, LoopKind, Stmt, Store, cached_fact
+from tir.ir.visit import (
+    allocated_buffers,
+    children,
+    free_vars,
+    map_bodies,
+    own_exprs,
+    redirect,
+    substitute_in,
+    transform,
+)
+
+_VECTORS_IN_FLIGHT = 4  # Beside a reduction, whose updates would otherwise wait for each other.
+_LARGEST_SCRATCH = 1024  # Elements of a temporary of which each lane may get a copy.
+_MARK_DISCOUNT = 0.25  # An unmarked loop takes the lanes from a marked one only if it is this much cheaper.
+
+
+@dataclass(frozen=True)
+class _Choice:
+    body: Body
+    cost: float  # Instructions run.
+    settled: bool  # Then no enclosing loop could do much better with the lanes.
+    marked: bool = False
+
+
+@on_loops
+def choose_vector_loops(body: Body, target: Target) -> Body:
+    """Afterwards the loops marked vectorized are innermost, and hold only stores, lets and branches."""
+    return _best(body, target).body
+
+
+def _best(body: Body, target: Target) -> _Choice:
+    choices = [_best_for(stmt, target) for stmt in body]
+    nests = [choice for stmt, choice in zip(body, choices) if has_loop(stmt)]
+    settled = bool(nests) and max(nests, key=lambda choice: choice.cost).settled
+    new = tuple(stmt for choice in choices for stmt in choice.body)
+    return _Choice(new, sum(choice.cost for choice in choices), settled, any(choice.marked for choice in nests))
+
+
+def _best_for(stmt: Stmt, target: Target) -> _Choice:
+    if isinstance(stmt, For):
+        return _best_for_loop(stmt, target)
+    if not isinstance(stmt, If) or not has_loop(stmt):
+        return _Choice((stmt,), weight(stmt), False)
+    then, orelse = _best(stmt.body, target), _best(stmt.orelse, target)
+    return replace(then, body=(If(stmt.condition, then.body, orelse.body),), cost=then.cost + orelse.cost)
+
+
+def _best_for_loop(loop: For, target: Target) -> _Choice:
+    inner, extent = _best(loop.body, target), usual_extent(loop)
+    marked = loop.kind is LoopKind.VECTORIZED
+    plain = replace(loop, kind=LoopKind.SERIAL) if marked else loop
+    fallback = replace(inner, body=(map_bodies(plain, lambda _: inner.body),), cost=inner.cost * extent)
+    if (inner.settled and (inner.marked or not marked)) or not _has_vector_form(loop):
+        return fallback
+    lanes = lanes_for(loop, target)
+    used = min(lanes, extent)
+    vectors = -(-extent // lanes)
+    cost = sum(_vector_cost(stmt, loop.var, used) for stmt in loop.body) * vectors
+    settled = used * 2 >= lanes and cost * used <= 2 * extent * _cost(loop.body)
+    if accumulated(loop) and not marked:
+        cost += 4 * lanes.bit_length()
+        if cost < fallback.cost and is_innermost(loop) and extent * 2 >= lanes and has_partial_sums(loop):
+            return _Choice(with_partial_sums(loop, lanes), cost, settled and extent >= 4 * lanes)
+        return fallback
+    if marked:
+        cost *= _MARK_DISCOUNT
+    elif not is_innermost(loop):
+        cost *= 1.25
+    if (cost < fallback.cost or (marked and is_innermost(loop))) and _can_sink(loop, loop.var) and is_independent(loop):
+        return _Choice(_vector_nest(loop, lanes), cost, settled or (marked and used * 2 >= lanes), marked)
+    return fallback
+
+
+@cached_fact
+def _has_vector_form(stmt: Stmt) -> bool:
+    if isinstance(stmt, Allocate):
+        size = 1
+        for dim in stmt.buffer.dims:
+            size *= dim.hi if isinstance(dim, Const) else _LARGEST_SCRATCH + 1
+        return size <= _LARGEST_SCRATCH and stmt.buffer.scope != "register"
+    if isinstance(stmt, Check) or any(expr.dtype.lanes > 1 for expr in own_exprs(stmt)):
+        return False
+    if any(load.dtype.lanes > 1 for load in places(stmt)) if isinstance(stmt, Store | Let) else False:
+        return False
+    return all(map(_has_vector_form, children(stmt)))
+
+
+def _cost(body: Body) -> float:
+    return sum(usual_extent(s) * _cost(s.body) if isinstance(s, For) else weight(s) for s in body)
+
+
+def _vector_cost(stmt: Stmt, var: Var, lanes: int) -> float:
+    if has_loop(stmt):
+        inner = sum(_vector_cost(child, var, lanes) for child in children(stmt))
+        return inner * usual_extent(stmt) if isinstance(stmt, For) else inner
+    written = list(map(place, stores(stmt)))
+    return weight(stmt) + sum(_extra_moves(at, var, lanes) * (1 + (at in written)) for at in places(stmt))
+
+
+def _extra_moves(access: Load, var: Var, lanes: int) -> int:
+    """The instructions beyond one that a vector of this access takes."""
+    if var not in access.vars:
+        return 0
+    *outer, last = access.indices
+    if last.has_load or any(var in index.vars for index in outer):
+        return lanes
+    distance = step(linear(last), var)
+    # A clamp vanishes from the steady state, and a division becomes a shuffle.
+    return 1 if distance is None else 0 if distance == 1 else min(2 * abs(distance), lanes)
+
+
+def _can_sink(stmt: Stmt, var: Var) -> bool:
+    """Do all lanes agree on the control flow around the loops inside?"""
+    named = {child.var for child in children(stmt) if isinstance(child, Let)}
+    for child in filter(has_loop, children(stmt)):
+        if any(var in expr.vars or expr.has_load for expr in own_exprs(child)) or not _can_sink(child, var):
+            return False
+        if isinstance(child, For) and child.kind is LoopKind.PARALLEL or named and _in_control(child, named):
+            return False
+    return True
+
+
+def _in_control(stmt: Stmt, names: set[Var]) -> bool:
+    if not has_loop(stmt):
+        return False
+    return any(not names.isdisjoint(e.vars) for e in own_exprs(stmt)) or any(
+        _in_control(c, names) for c in children(stmt)
+    )
+
+
+def _vector_nest(loop: For, lanes: int) -> Body:
+    vector = replace(loop, kind=LoopKind.VECTORIZED, annotations={})
+    if is_innermost(loop) and not allocated_buffers(loop) and loop.kind is not LoopKind.PARALLEL:
+        return (vector,)
+    reduces = any(accumulated(inner) for inner in _loops_in(loop.body))
+    several = (reduces and weight(loop) < 64) or (loop.kind is LoopKind.PARALLEL and is_innermost(loop))
+    outer, inner = strip_mined(vector, lanes * (_VECTORS_IN_FLIGHT if several else 1))
+    if loop.kind is LoopKind.PARALLEL:
+        outer = replace(outer, kind=LoopKind.PARALLEL)
+    return holding(outer, _sunk(inner, _with_own_copies(inner)))
+
+
+def _loops_in(body: Body) -> list[For]:
+    return [loop for s in body for loop in ([s] if isinstance(s, For) else []) + _loops_in(children(s))]
+
+
+def _with_own_copies(loop: For) -> Body:
+    """The body, with each temporary given one more dimension, for the lanes, and allocated at the front."""
+    body = _lets_as_buffers(loop.body)
+    allocations = []
+    for old in [buffer for stmt in body for buffer in allocated_buffers(stmt)]:
+        new = replace(old, dims=(*old.dims, Const(loop.extent.hi)), alignments=())
+        body = redirect(body, old, new, lambda indices: (*indices, loop.var))
+        allocations.append(Allocate(new))
+    return (*allocations, *transform(body, lambda stmt: () if isinstance(stmt, Allocate) else None))
+
+
+def _lets_as_buffers(body: Body) -> Body:
+    """A value that must last across an inner loop is kept in a temporary."""
+    if not any(map(has_loop, body)):
+        return body
+    for number, stmt in enumerate(body):
+        if isinstance(stmt, Let) and any(stmt.var in free_vars(later) for later in body[number + 1 :]):
+            buffer, value = _cell(stmt)
+            rest = substitute_in(body[number + 1 :], {stmt.var: value})
+            stored = Store(buffer, (), build.cast(buffer.dtype, stmt.value))
+            return _lets_as_buffers((*body[:number], Allocate(buffer), stored, *rest))
+    return tuple(map_bodies(stmt, _lets_as_buffers) for stmt in body)
+
+
+def _cell(let: Let) -> tuple[Buffer, Expr]:
+    buffer = Buffer(let.var.name, (), INT64 if let.var.dtype is INDEX else let.var.dtype)
+    return buffer, build.cast(let.var.dtype, Load(buffer, ()))
+
+
+def _sunk(loop: For, body: Body) -> Body:
+    """`body` with a copy of `loop` around each run of statements that has no loop."""
+    result: list[Stmt] = []
+    for outside, run in groupby(body, key=lambda stmt: has_loop(stmt) or isinstance(stmt, Allocate)):
+        if outside:
+            result += [map_bodies(_serial(stmt), lambda inner: _sunk(loop, inner)) for stmt in run]
+        else:
+            result += Rebuilder().stmt(replace(loop, body=tuple(run)))
+    return tuple(result)
+
+
+def _serial(stmt: Stmt) -> Stmt:
+    return replace(stmt, kind=LoopKind.SERIAL) if isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED else stmt

@@ -1,0 +1,179 @@
+"""What the passes ask about block-free loop nests."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import wraps
+from typing import TypeAlias
+
+from tir.analysis.accesses import accesses_in
+from tir.analysis.answers import PROVED
+from tir.analysis.dependences import race_free
+from tir.codegen.target import Target
+from tir.ir import build
+from tir.ir.dtype import DType
+from tir.ir.errors import ProgramError
+from tir.ir.expr import Apply, Buffer, Expr, Load, Op
+from tir.ir.index import Linear, constant, linear
+from tir.ir.stmt import Block, Body, For, Func, LoopKind, Stmt, Store, cached_fact
+from tir.ir.visit import allocated_buffers, children, loads_in, own_exprs, postorder, stored_buffers
+
+Pass: TypeAlias = Callable[[Func, Target], Func]
+
+REORDERABLE = "reorderable"  # Annotates a loop along which the reductions below it may take terms in any order.
+BORDER = "border"  # Annotates a loop of few iterations, whose code should be small rather than fast.
+TYPICAL_SIZE = 256  # Stands for a symbolic extent in estimates.
+_MATH = dict.fromkeys((Op.EXP, Op.LOG, Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS, Op.POW), 20)
+_WEIGHTS = _MATH | dict.fromkeys((Op.DIV, Op.SQRT, Op.RSQRT, Op.FLOORDIV, Op.FLOORMOD), 4) | {Op.BROADCAST: 0}
+
+
+def with_body(func: Func, body: Body) -> Func:
+    return func if body == func.root.body else replace(func, root=replace(func.root, body=body))
+
+
+def on_loops(change: Callable[[Body, Target], Body]) -> Pass:
+    """Makes a pass of an edit of block-free code."""
+
+    @wraps(change)
+    def run(func: Func, target: Target) -> Func:
+        if func.root.allocs or any(map(_has_block, func.root.body)):
+            raise ProgramError(f"pass {change.__name__} works on plain loops: run erase_blocks before it")
+        return with_body(func, change(func.root.body, target))
+
+    return run
+
+
+@cached_fact
+def _has_block(stmt: Stmt) -> bool:
+    return isinstance(stmt, Block) or any(map(_has_block, children(stmt)))
+
+
+@cached_fact
+def has_loop(stmt: Stmt) -> bool:
+    return isinstance(stmt, For) or any(map(has_loop, children(stmt)))
+
+
+def is_innermost(loop: For) -> bool:
+    return not any(map(has_loop, loop.body))
+
+
+def perfect_nest(loop: For) -> list[For]:
+    nest = [loop]
+    while len(nest[-1].body) == 1 and isinstance(inner := nest[-1].body[0], For):
+        nest.append(inner)
+    return nest
+
+
+@cached_fact
+def stores(stmt: Stmt) -> list[Store]:
+    return [stmt] if isinstance(stmt, Store) else [store for child in children(stmt) for store in stores(child)]
+
+
+@cached_fact
+def loads(stmt: Stmt) -> list[Load]:
+    """The distinct loads anywhere in a statement."""
+    inner = [load for child in children(stmt) for load in loads(child)]
+    return inner if isinstance(stmt, For) and len(stmt.body) == 1 and not _loads_bounds(stmt) else _own(stmt, inner)
+
+
+def _loads_bounds(loop: For) -> bool:
+    return loop.start.has_load or loop.extent.has_load
+
+
+def _own(stmt: Stmt, inner: list[Load]) -> list[Load]:
+    return list(dict.fromkeys(loads_in(*own_exprs(stmt)) + inner))
+
+
+def place(store: Store) -> Load:
+    return Load(store.buffer, store.indices)
+
+
+def places(stmt: Stmt) -> list[Load]:
+    """What a statement loads or stores."""
+    return list(dict.fromkeys([*map(place, stores(stmt)), *loads(stmt)]))
+
+
+@cached_fact
+def accumulated(loop: For) -> list[Buffer]:
+    """The buffers in which each iteration of `loop` updates the same elements."""
+    moving = {s.buffer for s in stores(loop) if any(loop.var in i.vars or i.has_load for i in s.indices)}
+    return [buffer for buffer in stored_buffers(loop) if buffer not in moving and buffer not in allocated_buffers(loop)]
+
+
+def is_marked(loop: For) -> bool:
+    return loop.kind in (LoopKind.PARALLEL, LoopKind.VECTORIZED)
+
+
+def carries_nothing(loop: For, buffer: Buffer) -> bool:
+    """Do distinct iterations stay off each element of `buffer` that one of them writes?"""
+    if buffer in allocated_buffers(loop):
+        return True
+    group = accesses_in(loop, buffer)
+    if any(not access.loops for access in group):  # The loop's own bounds are read from it.
+        return False
+    return not group or race_free(group, 0, quick=True) is PROVED
+
+
+@cached_fact
+def is_independent(loop: For) -> bool:
+    if is_marked(loop):
+        return True
+    return not accumulated(loop) and all(carries_nothing(loop, buffer) for buffer in stored_buffers(loop))
+
+
+def data_nodes(*roots: Expr) -> list[Expr]:
+    """The distinct nodes of expressions, without the arithmetic on loop variables."""
+    return postorder(*roots, enter=lambda e: e.has_load or e.dtype.kind != "index")
+
+
+@cached_fact
+def weight(stmt: Stmt) -> int:
+    """Roughly how many instructions a statement compiles to."""
+    if isinstance(stmt, For):
+        return 1 + sum(map(weight, stmt.body))
+    nodes = data_nodes(*own_exprs(stmt))
+    own = sum([_WEIGHTS.get(e.op, 1) if isinstance(e, Apply) else isinstance(e, Load) for e in nodes])
+    return 1 + own + sum(map(weight, children(stmt)))
+
+
+@cached_fact
+def data_types(stmt: Stmt) -> frozenset[DType]:
+    own = [e.dtype for e in data_nodes(*own_exprs(stmt)) if e.dtype.kind not in ("index", "bool")]
+    return frozenset(own).union(*map(data_types, children(stmt)))
+
+
+def lanes_for(stmt: Stmt, target: Target) -> int:
+    """As many lanes as keep each value in one register. Halves are computed as float32."""
+    widths = [max(dtype.bytes, 4) if dtype.is_float else dtype.bytes for dtype in data_types(stmt)]
+    return target.vector_bytes // max(widths, default=4)
+
+
+def full_extent(loop: For) -> tuple[int, dict[Expr, Expr]] | None:
+    """The constant extent that `loop` has away from the edges, and which side each min and max takes there."""
+    cases = [(form.const, sides) for form, sides in _cases(linear(loop.extent), {}, 4) if not form.terms]
+    return min((case for case in cases if case[0] > 0), key=lambda case: case[0], default=None)
+
+
+def _cases(form: Linear, sides: dict[Expr, Expr], depth: int) -> list[tuple[Linear, dict[Expr, Expr]]]:
+    atom = next((atom for atom in form.terms if is_extreme(atom)), None)
+    if atom is None or depth == 0:
+        return [(form, sides)]
+    c = form.terms[atom]
+    rest = form - Linear({atom: c})
+    return [case for side in atom.args for case in _cases(rest + linear(side) * c, {**sides, atom: side}, depth - 1)]
+
+
+def is_extreme(expr: Expr) -> bool:
+    return build.is_op(expr, Op.MIN) or build.is_op(expr, Op.MAX)
+
+
+@cached_fact
+def usual_extent(loop: For) -> int:
+    """An estimate, for choices that affect only speed."""
+    full = full_extent(loop)
+    return full[0] if full else min(loop.extent.hi, TYPICAL_SIZE)
+
+
+def is_zero(form: Linear) -> bool:
+    return form == constant(0)

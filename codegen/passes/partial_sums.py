@@ -1,0 +1,94 @@
+"""Vectorizes a reduction along its own axis: each lane keeps a partial result, and they are joined at the end."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tir.analysis.algebra import identity, reduction_of
+from tir.codegen.passes.nests import REORDERABLE, accumulated, carries_nothing, place, stores, usual_extent, weight
+from tir.codegen.passes.rebuild import counter, holding, strip_mined
+from tir.ir import build
+from tir.ir.expr import ONE, ZERO, Buffer, Const, Expr, Load, Op, Var
+from tir.ir.stmt import Allocate, Axis, AxisKind, Block, Body, For, If, Let, LoopKind, Stmt, Store
+from tir.ir.visit import allocated_buffers, free_vars, loads_in, own_exprs, redirect, stored_buffers, transform, walk
+
+
+def _update(store: Store, loop: For) -> tuple[Op, Expr] | None:
+    """(operator, term), if the store joins a term to its element with an associative, commutative operator."""
+    reduction = reduction_of(Block("update", (Axis(loop.var, AxisKind.REDUCE, loop.extent, loop.var),), (store,)))
+    return (reduction.operator, reduction.terms[0]) if reduction and reduction.operator else None
+
+
+def has_partial_sums(loop: For) -> bool:
+    """Is an innermost loop independent, but for reductions that may be reordered and that nothing in it looks at?"""
+    totals = accumulated(loop)
+    if loop.kind is LoopKind.PARALLEL:
+        return False
+    for buffer in totals:
+        store, *others = [store for store in stores(loop) if store.buffer is buffer]
+        if others or not place(store).vars <= free_vars(loop) or not _update(store, loop):
+            return False
+        if buffer.dtype.is_float and (REORDERABLE not in loop.annotations or buffer.dtype.bits < 32):
+            return False
+        readers = [s for s in walk(loop) if any(load.buffer is buffer for load in loads_in(*own_exprs(s)))]
+        if readers != [store] or not _is_in_bounds(store, loop):
+            return False
+    return all(buffer in totals or carries_nothing(loop, buffer) for buffer in stored_buffers(loop))
+
+
+def _is_in_bounds(store: Store, loop: For) -> bool:
+    """May its element be touched even if no iteration reaches the store?"""
+    return store in loop.body or all(i.lo >= 0 and i.hi < dim.lo for i, dim in zip(store.indices, store.buffer.dims))
+
+
+def with_partial_sums(loop: For, lanes: int) -> Body:
+    extent = usual_extent(loop)
+    while lanes > extent:
+        lanes //= 2
+    # Several vectors hide the latency of the operator, unless the terms take long enough to do so.
+    limit = min(4 if weight(loop) < 24 else 1, max(extent // (2 * lanes), 1))
+    vectors = next((n for n in range(limit, 1, -1) if extent % (n * lanes) == 0), limit)
+    width = vectors * lanes
+    outer, inner = strip_mined(replace(loop, kind=LoopKind.VECTORIZED, annotations={}), width)
+    before: list[Stmt] = []
+    after: list[Stmt] = []
+    totals = accumulated(inner)
+
+    def rule(stmt: Stmt) -> Stmt | Body | None:
+        if isinstance(stmt, Allocate):
+            return ()
+        if not isinstance(stmt, Store) or stmt.buffer not in totals:
+            return None
+        update = _update(stmt, inner)
+        assert update is not None
+        op, term = update
+        partial = Buffer(f"{stmt.buffer.name}_partial", (Const(width),), stmt.buffer.dtype)
+        lane = counter("lane", ZERO, Const(width))
+        clear = Store(partial, (lane,), identity(op, partial.dtype))
+        before.extend([Allocate(partial), For(lane, Const(width), (clear,), LoopKind.VECTORIZED)])
+        after.extend(_joined(stmt, op, partial, vectors, lanes))
+        return Store(partial, (inner.var,), build.binary(op, Load(partial, (inner.var,)), term))
+
+    body = transform(inner.body, rule)
+    for old in allocated_buffers(inner):
+        new = replace(old, dims=(*old.dims, Const(width)), alignments=())
+        body = redirect(body, old, new, lambda indices: (*indices, inner.var))
+        before.append(Allocate(new))
+    nest = (*before, *holding(outer, (replace(inner, body=body),)), *after)
+    return nest if loop.extent.lo > 0 else (If(build.lt(0, loop.extent), nest),)
+
+
+def _joined(store: Store, op: Op, partial: Buffer, vectors: int, lanes: int) -> list[Stmt]:
+    """Joins the vectors, then the halves of what is left, and at last the element that `store` updates."""
+    parts: list[Expr] = [Load(partial, (build.ramp(Const(n * lanes), ONE, lanes),)) for n in range(vectors)]
+    while len(parts) > 1:
+        parts = [*parts[2:], build.binary(op, parts[0], parts[1])]
+    value, result = parts[0], list[Stmt]()
+    while lanes > 1:
+        var = Var(f"{store.buffer.name}_x{lanes}", value.dtype)
+        result.append(Let(var, value))
+        lanes //= 2
+        value = build.binary(
+            op, build.shuffle(var, var, range(lanes)), build.shuffle(var, var, range(lanes, 2 * lanes))
+        )
+    return [*result, replace(store, value=build.binary(op, place(store), value))]

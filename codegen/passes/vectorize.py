@@ -1,0 +1,268 @@
+"""Cuts each vectorized loop into machine vectors and a tail, and turns their bodies into vector statements."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tir.codegen.passes.nests import BORDER, data_types, has_loop, is_innermost, is_zero, lanes_for, on_loops
+from tir.codegen.passes.rebuild import Rebuilder, both, counter, decided, guarded, over
+from tir.codegen.target import Target
+from tir.ir import build
+from tir.ir.dtype import INDEX, INT32, dtype_of
+from tir.ir.expr import COMPARISONS, FALSE, TRUE, ZERO, Apply, Const, Expr, Load, Op, Var
+from tir.ir.index import Linear, at_least_zero, constant, linear, slack
+from tir.ir.stmt import Body, For, If, Let, LoopKind, Stmt, Store
+from tir.ir.visit import map_bodies, postorder, walk
+
+_NARROWEST_REGISTER = 16  # Bytes.
+_RECURSION_DEPTH = 40
+
+
+@on_loops
+def vectorize(body: Body, target: Target) -> Body:
+    return _vectorized(body, target)
+
+
+def _vectorized(body: Body, target: Target) -> Body:
+    result: list[Stmt] = []
+    for stmt in body:
+        if isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED and _is_straight(stmt):
+            result += _in_vectors(stmt, target)
+        else:
+            result.append(map_bodies(stmt, lambda inner: _vectorized(inner, target)) if has_loop(stmt) else stmt)
+    return tuple(result)
+
+
+def _is_straight(loop: For) -> bool:
+    scalar = all(dtype.lanes == 1 for dtype in data_types(loop))
+    return scalar and is_innermost(loop) and all(isinstance(stmt, Store | Let | If) for stmt in walk(*loop.body))
+
+
+def _has_masks(loop: For, target: Target) -> bool:
+    narrowest = min((dtype.bytes for dtype in data_types(loop)), default=4)
+    return target.is_x86 and (target.vector_bytes == 64 or (target.vector_bytes == 32 and narrowest >= 4))
+
+
+def _in_vectors(loop: For, target: Target) -> Body:
+    lanes, start, extent = lanes_for(loop, target), linear(loop.start), linear(loop.extent)
+    width = target.vector_bytes // lanes
+    masks = _has_masks(loop, target)
+
+    def vectors(count: Linear, first: Linear, lanes: int, active: Linear | None = None) -> Body:
+        """`active` is how many iterations there are from `first` on, where the last vector may have fewer."""
+        if count.hi <= 0:
+            return ()
+        var = counter(loop.var.name, ZERO, count.expr)
+        offset = linear(var) * lanes if count.hi > 1 else constant(0)
+        widener = _Widener(loop.var, first + offset, lanes, width)
+        body = widener.body(loop.body, TRUE if active is None else widener.below(active - offset))
+        return (For(var, count.expr, body),) if count.hi > 1 else guarded(at_least_zero(count - 1), body)
+
+    def tail(first: Linear, left: Linear) -> Body:
+        """Fewer iterations than one vector has."""
+        if left.hi <= 0:
+            return ()
+        fewest = 1 << (left.hi - 1).bit_length()
+        if not left.terms and left.const == fewest > 1:
+            return vectors(constant(1), first, fewest)
+        if masks and left.hi > 1:
+            fewest = max(fewest, _NARROWEST_REGISTER // width) if not left.terms else lanes
+            return guarded(at_least_zero(left - 1), vectors(constant(1), first, fewest, left))
+        if not left.terms and left.const > 4:
+            return vectors(constant(1), first, fewest // 2) + tail(first + fewest // 2, left - fewest // 2)
+        return over(replace(loop, kind=LoopKind.SERIAL, annotations={}), first, left)
+
+    if (
+        extent.terms
+        and not is_zero(extent % lanes)
+        and masks
+        and (BORDER in loop.annotations or extent.hi <= 4 * lanes)
+    ):
+        return vectors((extent + (lanes - 1)) // lanes, start, lanes, extent)
+    extent = linear(build.maximum(loop.extent, 0)) if not is_zero(extent % lanes) else extent
+    whole = extent // lanes
+    return vectors(whole, start, lanes) + tail(start + whole * lanes, extent % lanes)
+
+
+class _Widener:
+    """Makes the vector form of a loop's body, for the iterations from `first` on.
+
+    What all lanes share stays scalar. A mask says which lanes run; at least one does, until a branch is met.
+    """
+
+    def __init__(self, var: Var, first: Linear, lanes: int, width: int) -> None:
+        self._lanes, self._lane = lanes, Var("lane", INDEX, 0, lanes - 1)
+        self._mask_type = dtype_of(f"int{8 * width}")
+        self._shifted = Rebuilder({var: (first + linear(self._lane)).expr})
+        self._var = var
+        self._lets: dict[Var, Expr] = {}
+        self._known: dict[tuple[Expr, Expr], Expr] = {}
+        self._never_empty: set[Expr] = {TRUE}
+
+    def below(self, limit: Linear) -> Expr:
+        """The mask of the lanes below `limit`, which is positive."""
+        mask = self._where(limit - linear(self._lane) - 1)
+        self._never_empty.add(mask)
+        return mask
+
+    def _where(self, form: Linear) -> Expr:
+        """The mask of `form >= 0`, which is affine in the lane."""
+        c, rest = form.terms[self._lane], form.partition((self._lane,))[1]
+        edge = -(rest // c) if c > 0 else rest // -c + 1
+        clamped = linear(build.maximum(build.minimum(edge.expr, self._lanes), 0)).expr
+        numbers = build.ramp(Const(0, self._mask_type), Const(1, self._mask_type), self._lanes)
+        limit = build.cast(self._mask_type, clamped)
+        return decided(build.le(limit, numbers) if c > 0 else build.lt(numbers, limit))
+
+    def body(self, body: Body, mask: Expr) -> Body:
+        return () if mask is FALSE else tuple(new for stmt in body for new in self._stmt(stmt, mask))
+
+    def _stmt(self, stmt: Stmt, mask: Expr) -> Body:
+        if isinstance(stmt, Let):
+            value = self._expr(stmt.value, mask)
+            var = self._lets[stmt.var] = Var(stmt.var.name, value.dtype, value.lo, value.hi)
+            return (Let(var, value),)
+        if isinstance(stmt, Store):
+            indices = self._spread(tuple(self._expr(index, mask) for index in stmt.indices))
+            store = Store(stmt.buffer, indices, build.broadcast(self._expr(stmt.value, mask), self._lanes))
+            return guarded(self._mask(mask), (store,))
+        assert isinstance(stmt, If)
+        condition = self._expr(stmt.condition, mask)
+        if condition.dtype.lanes == 1:
+            return guarded(condition, self.body(stmt.body, mask), self.body(stmt.orelse, mask))
+        lets: Body = ()
+        if condition.has_load:  # The branches may overwrite what it loads.
+            lets = (Let(var := Var("taken", condition.dtype), condition),)
+            condition = var
+        orelse = self.body(stmt.orelse, both(mask, build.negate(condition)))
+        return lets + self.body(stmt.body, both(mask, condition)) + orelse
+
+    def _mask(self, mask: Expr) -> Expr:
+        return mask if isinstance(mask, Const) else build.broadcast(mask, self._lanes)
+
+    def _spread(self, indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        if any(index.dtype.lanes > 1 for index in indices):
+            return indices
+        return (*indices[:-1], build.ramp(indices[-1], ZERO, self._lanes))
+
+    def _expr(self, expr: Expr, mask: Expr) -> Expr:
+        if not expr.has_load:
+            if self._var not in expr.vars and self._lets.keys().isdisjoint(expr.vars):
+                return expr
+            mask = TRUE
+        known = self._known.get((expr, mask))
+        if known is None:
+            if expr.depth > _RECURSION_DEPTH:
+                for node in postorder(*_eager_args(expr), enter=lambda e: not _is_lazy(e) and e.dtype is not INDEX):
+                    if node.depth % (_RECURSION_DEPTH // 2) == 0:
+                        self._expr(node, mask)
+            known = self._known[expr, mask] = self._node(expr, mask)
+        return known
+
+    def _node(self, expr: Expr, mask: Expr) -> Expr:
+        if expr in self._lets:
+            return self._lets[expr]
+        is_pure = not expr.has_load and self._lets.keys().isdisjoint(expr.vars)
+        if is_pure and expr.dtype is INDEX:
+            return self._index(self._shifted.expr(expr))
+        if isinstance(expr, Load):
+            return self._load(expr, mask)
+        assert isinstance(expr, Apply)
+        if is_pure and expr.op in COMPARISONS and expr.args[0].dtype is INDEX:
+            return self._comparison(self._shifted.expr(expr))
+        if _is_lazy(expr):
+            return self._lazy(expr, mask)
+        args = tuple(self._expr(arg, mask) for arg in expr.args)
+        if expr.op is Op.CAST and expr.dtype.bits <= 32:
+            args = _narrowed(args)
+        return build.with_args(expr, args)
+
+    def _index(self, index: Expr) -> Expr:
+        """From an index in terms of the lane."""
+        if self._lane not in index.vars:
+            return index
+        if index.dtype is not INDEX:
+            if isinstance(index, Apply) and index.op in COMPARISONS and index.args[0].dtype is INDEX:
+                return self._comparison(index)
+            return build.with_args(index, tuple(map(self._index, index.args)))
+        moving, fixed = linear(index).partition((self._lane,))
+        result = fixed.expr
+        if c := moving.terms.get(self._lane):
+            result = build.ramp(result, Const(c), self._lanes)
+        for atom, c in moving.terms.items():
+            if atom is not self._lane:
+                args = tuple(map(self._index, atom.args))
+                vector = (
+                    build.select(args[0], args[1], args[2])
+                    if build.is_op(atom, Op.IF_THEN_ELSE)
+                    else build.with_args(atom, args)
+                )
+                vector = vector if c == 1 else build.mul(vector, c)
+                result = vector if result is ZERO else build.add(result, vector)
+        return result
+
+    def _comparison(self, test: Expr) -> Expr:
+        if self._lane not in test.vars:
+            return test
+        form = slack(test)
+        if form is not None and form.partition((self._lane,))[0].terms.keys() == {self._lane}:
+            return self._where(form)
+        return build.with_args(test, _narrowed(tuple(map(self._index, test.args))))
+
+    def _load(self, load: Load, mask: Expr) -> Expr:
+        indices = tuple(self._expr(index, mask) for index in load.indices)
+        vector = Load(load.buffer, indices)
+        shared = vector.dtype.lanes == 1
+        if mask is TRUE or (shared and mask in self._never_empty):
+            return vector
+        # Beside a masked store, a thread may be writing the other elements, so only a shared one is read early.
+        if shared and all(index.lo >= 0 and index.hi < dim.lo for index, dim in zip(indices, load.buffer.dims)):
+            return vector
+        if mask.dtype.lanes > 1:
+            vector = Load(load.buffer, self._spread(indices))
+        return build.select(mask, vector, build.const(0, vector.dtype), Op.IF_THEN_ELSE)
+
+    def _lazy(self, expr: Apply, mask: Expr) -> Expr:
+        """An operator that evaluates an operand only if its first says so."""
+        first = self._expr(expr.args[0], mask)
+        if expr.op is Op.IF_THEN_ELSE and isinstance(first, Const):
+            return self._expr(expr.args[2 - first.lo], mask)
+        if expr.op is Op.IF_THEN_ELSE and first.dtype.lanes == 1:
+            return build.select(first, self._expr(expr.args[1], mask), self._expr(expr.args[2], mask), expr.op)
+        if expr.op is Op.AND:
+            return FALSE if first is FALSE else both(first, self._expr(expr.args[1], both(mask, first)))
+        if expr.op is Op.OR:
+            if isinstance(first, Const):
+                return first if first.lo else self._expr(expr.args[1], mask)
+            return build.binary(Op.OR, first, self._expr(expr.args[1], both(mask, build.negate(first))))
+        a = self._expr(expr.args[1], both(mask, first))
+        b = self._expr(expr.args[2], both(mask, build.negate(first)))
+        if build.is_op(a, Op.IF_THEN_ELSE) and a.args[0].dtype.lanes > 1 and isinstance(expr.args[1], Load):
+            return build.select(a.args[0], a.args[1], b, Op.IF_THEN_ELSE)
+        return build.select(first, a, b)
+
+
+def _is_lazy(expr: Expr) -> bool:
+    return isinstance(expr, Apply) and expr.op in (Op.IF_THEN_ELSE, Op.AND, Op.OR)
+
+
+def _eager_args(expr: Expr) -> tuple[Expr, ...]:
+    return expr.args[:1] if _is_lazy(expr) else expr.args
+
+
+def _narrowed(values: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    """Vectors of indices as int32, which takes half the registers, if every step of the arithmetic fits."""
+    nodes = postorder(*values, enter=lambda e: e.dtype.lanes > 1)
+    plain = all(e.dtype.kind == "index" and isinstance(e, Apply) and e.op is not Op.CAST for e in nodes)
+    if (
+        not nodes
+        or not plain
+        or not all(build.fits(e, INT32) for node in (*values, *nodes) for e in (node, *node.args))
+    ):
+        return values
+    known: dict[Expr, Expr] = {}
+    for node in nodes:
+        assert isinstance(node, Apply)
+        args = tuple(known.get(arg) or build.cast(INT32, arg) for arg in node.args)
+        known[node] = Apply(node.op, args, INT32.with_lanes(node.dtype.lanes))
+    return tuple(known.get(value) or build.cast(INT32, value) for value in values)

@@ -1,0 +1,192 @@
+"""Small programs of every shape that lowering treats apart, and seeded random schedules of them."""
+
+import random
+
+import numpy as np
+
+import tir
+from tir.ir.index import linear
+from tir.ir.stmt import Block
+from tir.ir.visit import substitute, walk
+
+TARGETS = [tir.Target(name, cores=2) for name in ("x86-64-v4", "x86-64-v3", "aarch64")]
+
+
+def stage(name, extents, value, kinds=None, init=None, target=None):
+    """A block over i, j, k, l, m that stores `value`; `kinds` has S or R for each, and `@` stands for the element."""
+    kinds = kinds or "S" * len(extents)
+    names = list("ijklm"[: len(extents)])
+    loops = ", ".join(f"{name}_" for name in names)
+    element = target or f"{name}[{', '.join(n for n, kind in zip(names, kinds) if kind == 'S') or '()'}]"
+    lines = [
+        f"for {loops} in T.grid({', '.join(map(str, extents))}):",
+        f'    with T.block("{name}"):',
+        f'        {", ".join(names)} = T.axis.remap("{kinds}", [{loops}])',
+        *(["        with T.init():", f"            {element} = {init}"] if init else []),
+        f"        {element} = {value.replace('@', element)}",
+    ]
+    return "\n".join(lines)
+
+
+def program(params, temporaries, *stages, dtype="float32"):
+    """Shapes may use the sizes h and w. A shape that ends in a string has that dtype."""
+
+    def declared(shape):
+        own = shape and str(shape[-1]).startswith(("int", "uint", "float", "bool"))
+        dims = shape[:-1] if own else shape
+        return f'({"".join(f"{dim}, " for dim in dims)}), "{shape[-1] if own else dtype}"'
+
+    lines = ["h = T.int32()", "w = T.int32()"]
+    lines += [f"{name} = T.match_buffer(p{name}, {declared(shape)})" for name, shape in params.items()]
+    lines += [f"{name} = T.alloc_buffer({declared(shape)})" for name, shape in temporaries.items()]
+    body = "\n".join([*lines, *stages]).replace("\n", "\n    ")
+    return tir.parse(f"@T.prim_func\ndef main({', '.join(f'p{name}: T.handle' for name in params)}):\n    {body}\n")
+
+
+def matmul(h, w, k=9):
+    update = stage("C", (h, w, k), "@ + A[i, k] * B[k, j]", "SSR", "T.float32(0)")
+    return program({"A": (h, k), "B": (k, w), "C": (h, w)}, {}, update)
+
+
+def dense(h, w, k=19):
+    return program(
+        {"A": (h, k), "B": (w, k), "Y": (h, w)},
+        {"D": (h, w)},
+        stage("D", (h, w, k), "@ + A[i, k] * B[j, k]", "SSR", "T.float32(1)"),
+        stage("Y", (h, w), "T.max(D[i, j], T.float32(0))"),
+    )
+
+
+def padded_conv(h, w):
+    inside = f"1 <= i and i < {h} + 1 and 1 <= j and j < {w} + 1"
+    return program(
+        {"X": (h, w), "W": (3, 3), "Y": (h, w)},
+        {"P": (f"{h} + 2", f"{w} + 2")},
+        stage("P", (f"{h} + 2", f"{w} + 2"), f"T.if_then_else({inside}, X[i - 1, j - 1], T.float32(0))"),
+        stage("Y", (h, w, 3, 3), "@ + P[i + k, j + l] * W[k, l]", "SSRR", "T.float32(0)"),
+    )
+
+
+def clamped_blur(h, w):
+    return program(
+        {"X": (h, w), "Y": (h, w)},
+        {"E": (f"{h} + 2", f"{w} + 4"), "V": (h, f"{w} + 4")},
+        stage("E", (f"{h} + 2", f"{w} + 4"), f"X[T.max(T.min(i - 1, {h} - 1), 0), T.max(T.min(j - 2, {w} - 1), 0)]"),
+        stage("V", (h, f"{w} + 4"), "E[i, j] + E[i + 2, j]"),
+        stage("Y", (h, w), "(V[i, j] + V[i, j + 1] + V[i, j + 4]) // T.uint16(3)"),
+        dtype="uint16",
+    )
+
+
+def normalize(h, w):
+    return program(
+        {"X": (h, w), "Y": (h, w)},
+        {"M": (h,), "D": (h, w), "S": (h,)},
+        stage("M", (h, w), "T.max(@, X[i, j])", "SR", "T.float32(-100)"),
+        stage("D", (h, w), "X[i, j] - M[i]"),
+        stage("S", (h, w), "@ + D[i, j] * D[i, j]", "SR", "T.float32(0)"),
+        stage("Y", (h, w), "D[i, j] * S[i]"),
+    )
+
+
+def resample(h, w):
+    value = f'X[i // 2, j // 2] + X[{h} - 1 - i, {w} - 1 - j] + Z[i, 2 * j + 1] + T.Cast("float32", i * j % 7)'
+    return program({"X": (h, w), "Z": (h, f"2 * {w}"), "Y": (h, w)}, {}, stage("Y", (h, w), value))
+
+
+def transpose(h, w):
+    stages = stage("U", (w, h), "X[j, i]"), stage("Y", (h, w), "U[j, i] + U[0, i]")
+    return program({"X": (h, w), "Y": (h, w)}, {"U": (w, h)}, *stages)
+
+
+def channels(h, w):
+    return program(
+        {"X": (h, w, 3, "uint8"), "Y": (h, w, 3, "int32"), "G": (h, w, "int32")},
+        {},
+        stage("Y", (h, w, 3), 'T.Cast("int32", X[i, j, k]) * 3'),
+        stage("G", (h, w, 3), "@ + Y[i, j, k]", "SSR", "0"),
+    )
+
+
+def branching(h, w):
+    value = f"T.if_then_else(j <= i or X[i, j] > T.float32(1), L[I[i, j]], T.if_then_else(j + 1 < {w}, X[i, j + 1], @))"
+    params = {"X": (h, w), "I": (h, w, "uint8"), "L": (256,), "Y": (h, w)}
+    return program(params, {}, stage("Y", (h, w), value))
+
+
+def checked_gather(h, w):
+    params = {"I": (h, "int32"), "X": (4, w), "Y": (h, w)}
+    return program(
+        params, {"G": (h, w)}, stage("G", (h, w), "X[I[i] % 4 + I[i] // 9, j]"), stage("Y", (h, w), "-G[i, j]")
+    )
+
+
+def scan(h, w):
+    rows = stage("Y", (h, w), "T.if_then_else(0 < i, Y[i - 1, j], T.float32(0)) + X[i, j]")
+    columns = stage("Z", (h, w), "T.if_then_else(0 < j, Z[i, j - 1], T.float32(0)) + X[i, j]")
+    return program({"X": (h, w), "Y": (h, w), "Z": (h, w)}, {}, rows, columns)
+
+
+def totals(h, w):
+    columns = stage("C", (h, w), "@ + X[i, j]", "RS", "T.float64(2)")
+    whole = stage("S", (h, w), "T.min(@, X[i, j] + C[j])", "RR", "T.float64(50)")
+    return program({"X": (h, w), "C": (w,), "S": ()}, {}, columns, whole, dtype="float64")
+
+
+PROGRAMS = [matmul, dense, padded_conv, clamped_blur, normalize, resample, transpose, channels, branching]
+PROGRAMS += [checked_gather, scan, totals]
+
+
+def arrays_for(func, sizes, seed=0):
+    """Small whole numbers, so that sums of floats are exact in any order."""
+    rng = np.random.default_rng(seed)
+    values = {var: tir.ir.build.as_expr(sizes[var.name]) for var in func.sizes}
+    shapes = [[linear(substitute(dim, values)).const for dim in buffer.dims] for buffer in func.buffers]
+    return [np.array(rng.integers(0, 5, shape), str(buffer.dtype)) for shape, buffer in zip(shapes, func.buffers)]
+
+
+def _random_step(sch, rng):
+    names = [stmt.name for stmt in walk(*sch.func.root.body) if isinstance(stmt, Block)]
+    block = sch.get_block(rng.choice(names))
+    loops = sch.get_loops(block)
+    kind = rng.choice("ssssrrrfpvvuaabicd" if loops else "i")
+    loop = rng.choice(loops or [None])
+    if kind == "s":
+        sch.split(loop, [None, rng.choice([2, 3, 4, 6, 8, 16, 32])])
+    elif kind == "r":
+        sch.reorder(*rng.sample(loops, min(len(loops), rng.choice([2, 3]))))
+    elif kind == "f":
+        sch.fuse(*loops[(first := loops.index(loop)) : first + 2])
+    elif kind in "pu":
+        (sch.parallel if kind == "p" else sch.unroll)(loop)
+    elif kind == "v":
+        sch.vectorize(rng.choice([loop, loops[-1]]))
+    elif kind in "ab":
+        for other in (sch.get_producers if kind == "a" else sch.get_consumers)(block)[:1]:
+            (sch.compute_at if kind == "a" else sch.reverse_compute_at)(other, loop)
+    elif kind == "i":
+        sch.compute_inline(block)
+    elif kind == "c":
+        rng.choice([sch.cache_read, sch.cache_write])(block, 0, "global")
+    else:
+        sch.decompose_reduction(block, loop)
+
+
+def random_case(seed):
+    """(program, a random schedule of it, a target, arguments)."""
+    rng = random.Random(seed)
+    sizes = {"h": rng.choice([1, 2, 5, 7, 8, 13, 18]), "w": rng.choice([1, 3, 8, 16, 19, 32, 37, 70, 96])}
+    func = rng.choice(PROGRAMS)(*[name if rng.random() < 0.3 else size for name, size in sizes.items()])
+    sch = tir.Schedule(func)
+    for _ in range(rng.randrange(14)):
+        try:
+            _random_step(sch, rng)
+        except tir.ScheduleError:
+            continue
+    return func, sch, rng.choice(TARGETS), arrays_for(func, sizes, seed)
+
+
+def results(program, arrays):
+    copies = [array.copy() for array in arrays]
+    tir.interpret(program, *copies)
+    return copies
