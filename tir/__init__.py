@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from tir import analysis as analysis
     from tir import postproc as postproc
     from tir import testing as testing
+    from tir.codegen.emit import emit_c as emit_c
+    from tir.codegen.kernel import Kernel as Kernel
+    from tir.codegen.kernel import build as build
     from tir.codegen.lower import lower as lower
     from tir.codegen.target import Target as Target
     from tir.ir.equal import structurally_equal as structurally_equal
@@ -35,12 +38,15 @@ _HOMES = {
     "Func": "ir.stmt",
     "I": "script.decorators",
     "IndexMap": "schedule.index_map",
+    "Kernel": "codegen.kernel",
     "ProgramError": "ir.errors",
     "Schedule": "schedule.schedule",
     "ScheduleError": "ir.errors",
     "T": "script.decorators",
     "Target": "codegen.target",
     "Trace": "schedule.trace",
+    "build": "codegen.kernel",
+    "emit_c": "codegen.emit",
     "interpret": "testing.interpreter",
     "load": "script.parser",
     "lower": "codegen.lower",

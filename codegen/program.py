@@ -1,0 +1,33 @@
+"""What code generation takes: a function, or a schedule of one."""
+
+from __future__ import annotations
+
+from typing import Protocol, TypeAlias
+
+from tir.ir.errors import ProgramError
+from tir.ir.expr import Var
+from tir.ir.stmt import Func, Scalar
+
+
+class Scheduled(Protocol):
+    @property
+    def func(self) -> Func: ...
+
+    @property
+    def original(self) -> Func: ...
+
+
+Program: TypeAlias = Func | Scheduled
+
+
+def function_of(program: Program) -> Func:
+    func = getattr(program, "func", program)
+    if not isinstance(func, Func):
+        raise ProgramError(f"expected a function or a Schedule, not {type(program).__name__}; tir.parse reads text")
+    return func
+
+
+def trailing_sizes(func: Func) -> list[Var]:
+    """The sizes that follow the parameters in the C entry: those that are not parameters themselves."""
+    scalars = [param.var for param in func.params if isinstance(param, Scalar)]
+    return [size for size in func.sizes if size not in scalars]
