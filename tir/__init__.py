@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from tir.schedule.index_map import IndexMap as IndexMap
     from tir.schedule.schedule import Schedule as Schedule
     from tir.schedule.trace import Trace as Trace
+    from tir.script import te as te
     from tir.script.decorators import I as I
     from tir.script.decorators import T as T
     from tir.script.parser import load as load
@@ -54,17 +55,18 @@ _HOMES = {
     "structurally_equal": "ir.equal",
 }
 _PACKAGES = ("analysis", "codegen", "ir", "postproc", "schedule", "script", "search", "testing")
+_MODULES = {**{package: package for package in _PACKAGES}, "te": "script.te"}
 
 if not TYPE_CHECKING:
     __all__ = list(_HOMES)
 
     def __getattr__(name):
-        if name in _PACKAGES:
-            return import_module(f"tir.{name}")
+        if name in _MODULES:
+            return import_module(f"tir.{_MODULES[name]}")
         if name not in _HOMES:
             raise AttributeError(f"module 'tir' has no attribute {name!r}")
         globals()[name] = getattr(import_module(f"tir.{_HOMES[name]}"), name)
         return globals()[name]
 
     def __dir__():
-        return [*_HOMES, *_PACKAGES]
+        return [*_HOMES, *_MODULES]

@@ -20,6 +20,15 @@ class Counterexample:
     def __str__(self) -> str:
         return self.description
 
+    def _repr_html_(self) -> str:
+        from tir.ir.html import table_html
+
+        values = {"first iteration": self.first, "second iteration": self.second, "sizes": self.sizes}
+        rows = {key: ", ".join(f"{name}={n}" for name, n in named.items()) for key, named in values.items() if named}
+        if self.buffer and self.element is not None:
+            rows["element"] = f"{self.buffer}{list(self.element)}"
+        return table_html(self.description, rows)
+
 
 class Error(Exception):
     """The base of tir's errors."""

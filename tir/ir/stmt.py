@@ -200,6 +200,17 @@ class Func:
 
     __repr__ = __str__
 
+    def nest(self) -> str:
+        """A compact view: loops with their extents and kinds, stages, and each buffer's place and size."""
+        from tir.ir.nest import nest_text
+
+        return nest_text(self)
+
+    def _repr_html_(self) -> str:
+        from tir.ir.html import code_html
+
+        return code_html(self.script())
+
     def __eq__(self, other: object) -> bool:
         from tir.ir.equal import structurally_equal
 

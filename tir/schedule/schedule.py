@@ -31,6 +31,15 @@ class Schedule(ScheduleState):
 
         return Trace(tuple(self.steps))
 
+    def __repr__(self) -> str:
+        return self.func.nest()
+
+    def _repr_html_(self) -> str:
+        from tir.ir.html import code_html, folded_html
+
+        folded = folded_html("TVMScript", self.func.script()) + folded_html("Trace", str(self.trace))
+        return code_html(self.func.nest()) + folded
+
     def get(self, handle: Handle) -> Any:
         """The block, loop or number that a handle stands for now."""
         return handle.value if isinstance(handle, IntRef) else find(self.func, handle).node

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -13,7 +13,8 @@ from typing import Any
 
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import Const, Expr, Var
-from tir.ir.stmt import Block
+from tir.ir.html import code_html
+from tir.ir.stmt import Block, Func
 from tir.ir.visit import substitute
 from tir.schedule import trace_json, trace_python
 from tir.schedule.index_map import IndexMap
@@ -94,6 +95,22 @@ class Trace:
 
     def __hash__(self) -> int:
         return hash(str(self))
+
+    def _repr_html_(self) -> str:
+        return code_html(str(self))
+
+    def diff(self, func: Func, view: Callable[[Func], str] = Func.nest) -> str:
+        """Each step, followed by the lines of `view` that it changes when the trace is replayed on `func`."""
+        import difflib
+
+        sch, before, lines = Schedule(func), view(func).splitlines(), []
+        for line, repair in zip(self.as_python(), self.replay(sch)):
+            lines.append(line + f"  # repaired to {repair and repair.used}" * bool(repair))
+            after = before if sch.func is func else view(sch.func).splitlines()
+            changes = list(difflib.unified_diff(before, after, n=1, lineterm=""))[3:]  # After the header.
+            lines += ["    ..." if change.startswith("@@") else f"  {change}" for change in changes]
+            func, before = sch.func, after
+        return "\n".join(lines)
 
     def without_postproc(self) -> Trace:
         return Trace(tuple(takewhile(lambda step: step.name != "enter_postproc", self.steps)))
