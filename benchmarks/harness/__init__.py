@@ -1,0 +1,1 @@
+"""What the kernel benchmark is made of: workloads, contenders, limits and the report."""

@@ -1,0 +1,142 @@
+"""The workloads in Halide, translated from their programs, with fixed shapes and no assertions."""
+
+import ctypes
+import operator
+import subprocess
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import halide as hl
+import numpy as np
+
+import tir
+from harness import workloads
+from tir.ir.build import is_op
+from tir.ir.expr import Const, Load, Op, Var
+from tir.ir.stmt import AxisKind, Block
+from tir.ir.visit import walk
+
+# The autoschedulers round these pipelines' reads up past the input, so they get a padded copy of it.
+_MARGINS = {"harris": 64, "stencil_chain": 64}
+_TYPES = {"index": hl.Int(32), "uint16": hl.UInt(16), "float32": hl.Float(32)}
+_OPERATORS = {
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.DIV: operator.truediv,
+    Op.FLOORDIV: operator.floordiv,
+    Op.MIN: hl.min,
+    Op.MAX: hl.max,
+    Op.EXP: hl.exp,
+    Op.ERF: hl.erf,
+    Op.SQRT: hl.sqrt,
+}
+
+
+def _expression(expr, known):
+    """`known` maps variables to Halide's, and buffers to its functions. Halide lists the innermost index first."""
+    if isinstance(expr, Var):
+        return known[expr]
+    if isinstance(expr, Const):
+        return hl.f32(expr.value) if expr.dtype.is_float else hl.cast(_TYPES[expr.dtype], expr.value)
+    if isinstance(expr, Load):
+        source, indices = known[expr.buffer], expr.indices
+        if all(is_op(index, Op.MAX) for index in indices):  # max(min(index, last), 0)
+            source, indices = _with_edges(source, expr.buffer), [index.args[0].args[0] for index in indices]
+        return source[[_expression(index, known) for index in reversed(indices)]]
+    if expr.op is Op.IF_THEN_ELSE:  # The workloads use it only to pad with a constant.
+        _, load, outside = expr.args
+        padded = hl.BoundaryConditions.constant_exterior(known[load.buffer], _expression(outside, known))
+        return _expression(load, known | {load.buffer: padded})
+    return _OPERATORS[expr.op](*[_expression(arg, known) for arg in expr.args])
+
+
+def _with_edges(image, buffer):
+    return hl.BoundaryConditions.repeat_edge(image, _ranges(buffer.shape))
+
+
+def _ranges(shape):
+    return [(0, extent) for extent in reversed(shape)]
+
+
+def _stage(block, known):
+    (store,) = block.body
+    at = [hl.Var(f"d{number}") for number in range(len(store.indices))]
+    known.update(zip(store.indices, at))
+    at.reverse()
+    result = hl.Func(block.name)
+    if block.init:
+        axes = block.axes_of(AxisKind.REDUCE)
+        domain = hl.RDom(_ranges([axis.extent.lo for axis in axes]))
+        known.update({axis.var: domain[number] for number, axis in enumerate(reversed(axes))})
+        known[store.buffer] = partial = hl.Func(f"{block.name}_partial")
+        partial[at] = _expression(block.init[0].value, known)
+        partial[at] = _expression(store.value, known)
+        result[at] = partial[at]  # The wrapper lets an autoscheduler keep a tile of the reduction in registers.
+    else:
+        result[at] = _expression(store.value, known)
+    known[store.buffer] = result
+
+
+def _fix_layout(parameter, shape, margin):
+    stride = 1
+    for dimension, extent in enumerate(reversed(shape)):
+        parameter.dim(dimension).set_bounds(-margin, extent + 2 * margin).set_stride(stride)
+        stride *= extent + 2 * margin
+
+
+def _compile(name, autoscheduler, library):
+    func = workloads.program(name)
+    *inputs, output = func.params
+    known = {buffer: hl.ImageParam(_TYPES[buffer.dtype], len(buffer.shape), buffer.name) for buffer in inputs}
+    for buffer in inputs:
+        _fix_layout(known[buffer], buffer.shape, _MARGINS.get(name, 0))
+        known[buffer].set_estimates(_ranges(buffer.shape))
+    for block in walk(*func.root.body):
+        if isinstance(block, Block):
+            _stage(block, known)
+    _fix_layout(known[output].output_buffer(), output.shape, 0)
+    known[output].set_estimates(_ranges(output.shape))
+    (plugin,) = Path(hl.__file__).parent.glob(f"lib*/libautoschedule_{autoscheduler.lower()}.so")
+    hl.load_plugin(str(plugin))
+    target = hl.get_host_target().with_feature(hl.TargetFeature.NoAsserts).with_feature(hl.TargetFeature.NoBoundsQuery)
+    pipeline = hl.Pipeline(known[output])
+    options = hl.AutoschedulerParams(autoscheduler, {"parallelism": str(tir.Target.host().cores)})
+    pipeline.apply_autoscheduler(target, options)
+    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+        pipeline.compile_to_object(f"{folder}/o.o", [known[buffer] for buffer in inputs], "pipeline", target)
+        subprocess.run(["cc", "-shared", f"{folder}/o.o", "-o", f"{folder}/o.so", "-lm"], check=True)
+        Path(folder, "o.so").replace(library)
+
+
+class _Buffer(ctypes.Structure):
+    """halide_buffer_t of HalideRuntime.h."""
+
+    _fields_ = [
+        *(("device", ctypes.c_uint64), ("device_interface", ctypes.c_void_p), ("host", ctypes.c_void_p)),
+        *(("flags", ctypes.c_uint64), ("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16)),
+        *(("dimensions", ctypes.c_int32), ("dim", ctypes.c_void_p), ("padding", ctypes.c_void_p)),
+    ]
+
+    def __init__(self, array, margin=0):
+        self.array = array = np.pad(array, margin) if margin else array
+        dims = [(-margin, extent, stride // array.itemsize, 0) for extent, stride in zip(array.shape, array.strides)]
+        self.dims = np.array(dims[::-1], np.int32)
+        code = "iuf".index(array.dtype.kind)
+        super().__init__(0, None, array.ctypes.data, 0, code, 8 * array.itemsize, 1, array.ndim, self.dims.ctypes.data)
+
+
+def prepare(name, arrays, autoscheduler):
+    library = workloads.kept(name, f"{autoscheduler}.so", version("halide"))
+    if not library.exists():
+        _compile(name, autoscheduler, library)
+    pipeline = ctypes.CDLL(str(library)).pipeline
+    buffers = [*(_Buffer(array, _MARGINS.get(name, 0)) for array in arrays[:-1]), _Buffer(arrays[-1])]
+    pointers = [ctypes.byref(buffer) for buffer in buffers]
+
+    def call():
+        pipeline(*pointers)
+        return arrays[-1]
+
+    return call
