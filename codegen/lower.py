@@ -15,8 +15,9 @@ from tir.codegen.passes.nests import Pass
 from tir.codegen.passes.partition import separate_borders, separate_partial_tiles
 from tir.codegen.passes.registers import promote_to_registers
 from tir.codegen.passes.share import share_values
+from tir.codegen.passes.shuffles import use_shuffles
 from tir.codegen.passes.threads import assign_threads, serialize_small_work
-from tir.codegen.passes.tiles import shape_edge_tiles, shape_tiles
+from tir.codegen.passes.tiles import shape_edge_tiles, shape_tiles, tile_transposes
 from tir.codegen.passes.unfuse import unfuse_loops
 from tir.codegen.passes.unroll import unroll_loops
 from tir.codegen.passes.vectorize import vectorize
@@ -33,11 +34,13 @@ LOWERING: list[Pass] = [
     hoist_inits,  # Leaves perfect nests for the next two.
     choose_vector_loops,
     shape_tiles,
+    tile_transposes,
     separate_partial_tiles,
     shape_edge_tiles,
     separate_borders,
     vectorize,
     unroll_loops,  # After vectorize, so that each statement is widened once.
+    use_shuffles,
     promote_to_registers,  # Needs the constant indices that unrolling gives.
     share_values,
     serialize_small_work,  # Counts the instructions that are left.

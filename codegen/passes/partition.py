@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from math import gcd
 
@@ -200,8 +200,9 @@ def _without_borders(body: Body, outer: tuple[For, ...], target: Target) -> Body
         elif not isinstance(stmt, For):
             result.append(map_bodies(stmt, lambda inner: _without_borders(inner, outer, target)))
         else:
+            tests = [] if _is_short(stmt, target) else list(_tests(stmt.body, (), is_innermost(stmt), target))
             loop = replace(stmt, body=_without_borders(stmt.body, (*outer, stmt), target))
-            result += (loop,) if _is_short(loop, target) else _partitioned(loop, outer, target)
+            result += _partitioned(loop, dict.fromkeys(tests), outer, target) if tests else (loop,)
     return tuple(result)
 
 
@@ -222,9 +223,9 @@ def _is_short(loop: For, target: Target) -> bool:
     """Is it part of a tile, which is best kept whole?"""
     if loop.kind is LoopKind.VECTORIZED:
         return usual_extent(loop) <= 4 * lanes_for(loop, target) and full_extent(loop) is not None
-    if BORDER in loop.annotations or (accumulated(loop) and not is_innermost(loop)):
+    if accumulated(loop) and not is_innermost(loop):
         return True
-    return usual_extent(loop) <= (32 if loop.kind is LoopKind.UNROLLED else _SHORT) and not _has_reduction(loop)
+    return usual_extent(loop) <= (32 if loop.kind is LoopKind.UNROLLED else _SHORT)
 
 
 def _tests(body: Body, inner: tuple[For, ...], hot: bool, target: Target) -> Iterator[tuple[Apply, tuple[For, ...]]]:
@@ -237,12 +238,13 @@ def _tests(body: Body, inner: tuple[For, ...], hot: bool, target: Target) -> Ite
             yield from _tests(stmt.body, (*inner, stmt), hot or is_innermost(stmt) or bool(accumulated(stmt)), target)
 
 
-def _partitioned(loop: For, outer: tuple[For, ...], target: Target) -> Body:
+def _partitioned(
+    loop: For, tests: Iterable[tuple[Apply, tuple[For, ...]]], outer: tuple[For, ...], target: Target
+) -> Body:
     assumed: dict[Expr, Expr] = {}
     moving, fixed = _SteadyState([], assumed), _SteadyState()
     known = free_vars(loop) | {loop.var}
-    found = list(dict.fromkeys(_tests(loop.body, (), is_innermost(loop), target)))
-    for test, inner in found:
+    for test, inner in tests:
         outcome = _usual_outcome(test, Rebuilder(assumed=assumed), (*outer, loop, *inner))
         least = outcome and lower_bound(outcome[0], inner)
         lanes = [each.var for each in (loop, *inner) if is_innermost(each)]
@@ -250,10 +252,11 @@ def _partitioned(loop: For, outer: tuple[For, ...], target: Target) -> Body:
             continue
         hoists = is_extreme(test) and test.vars.isdisjoint(lanes)
         alternates = loop.var in least.vars and is_innermost(loop) and not step(least, loop.var)
-        if not hoists and not alternates:
+        common = least.lo + least.hi >= 0 or least.hi >= _LARGE_SIZE or is_innermost(loop)
+        if common and not hoists and not alternates:
             (moving if loop.var in least.vars else fixed).require(least)
             assumed[test] = outcome[1]
-    if not assumed or weight(loop) > _MAX_WEIGHT:
+    if not assumed or weight(loop) > (_MAX_WEIGHT if is_innermost(loop) else _MAX_WEIGHT // 8):
         return (loop,)
     if not moving.forms:
         fast = Rebuilder(assumed=assumed).stmt(loop)

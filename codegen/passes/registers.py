@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 from tir.codegen.passes.nests import accumulated, has_loop, on_loops
@@ -110,7 +110,8 @@ def _promoted_stretch(stretch: Body, buffer: Buffer, target: Target) -> Body:
     if slots and _all_valid(slots):
         return _rewritten(stretch, buffer, slots, False)
     loop = stretch[0]
-    if isinstance(loop, For) and (slots := _slots(loop.body, buffer, target)) and _all_valid(slots):
+    assert isinstance(loop, For)
+    if (slots := _slots((replace(loop, extent=ONE),), buffer, target)) and _all_valid(slots):
         return (If(build.lt(0, loop.extent), _rewritten(stretch, buffer, slots, False)),)
     return stretch
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from tir.analysis.inverse import determined
+from tir.analysis.strides import step
 from tir.codegen.passes.nests import (
     accumulated,
     full_extent,
     has_loop,
+    is_independent,
     lanes_for,
     loads,
     on_loops,
@@ -18,8 +20,9 @@ from tir.codegen.passes.nests import (
     place,
     stores,
     usual_extent,
+    weight,
 )
-from tir.codegen.passes.rebuild import Rebuilder, counter
+from tir.codegen.passes.rebuild import Rebuilder, counter, holding, strip_mined
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.expr import ZERO, Expr, Var
@@ -29,6 +32,8 @@ from tir.ir.visit import map_bodies, stored_buffers
 
 _UPDATES_IN_FLIGHT = 8  # Two multiply-add units, with a latency of four cycles.
 _SHORT_REDUCTION = 32
+_LARGEST_SQUARE = 16
+_HEAVIEST_TRANSPOSE = 16
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,47 @@ def _reshaped(body: Body, target: Target, choose: Callable[[_Nest, Target], dict
         else:
             result.append(map_bodies(stmt, lambda inner: _reshaped(inner, target, choose)) if has_loop(stmt) else stmt)
     return tuple(result)
+
+
+@on_loops
+def tile_transposes(body: Body, target: Target) -> Body:
+    """Where lanes run down the columns of a buffer, takes a square at a time, which shuffles can then transpose."""
+    return _in_squares(body, target)
+
+
+def _in_squares(body: Body, target: Target) -> Body:
+    result: list[Stmt] = []
+    for stmt in body:
+        squares = _squares(perfect_nest(stmt), target) if isinstance(stmt, For) else None
+        result += squares or (map_bodies(stmt, lambda inner: _in_squares(inner, target)) if has_loop(stmt) else stmt,)
+    return tuple(result)
+
+
+def _squares(loops: list[For], target: Target) -> Body | None:
+    """The first of `loops` runs along the rows that the last cuts across."""
+    along, across = loops[0], loops[-1]
+    if along is across or across.kind is not LoopKind.VECTORIZED or weight(across) > _HEAVIEST_TRANSPOSE:
+        return None
+    lanes = min(lanes_for(across, target), _LARGEST_SQUARE)
+    gathered = [load.indices for load in loads(across) if any(across.var in index.vars for index in load.indices[:-1])]
+    rows = [
+        linear(last)
+        for *outer, last in gathered
+        if across.var not in last.vars and not any(along.var in index.vars for index in outer)
+    ]
+    if not any(step(row, along.var) == 1 for row in rows) or min(usual_extent(along), usual_extent(across)) < lanes:
+        return None
+    if any(along.var in inner.extent.vars | inner.start.vars for inner in loops[1:]) or not is_independent(along):
+        return None
+    if along.kind is LoopKind.PARALLEL and usual_extent(along) < 4 * lanes * target.cores:
+        return None
+    kind = LoopKind.PARALLEL if along.kind is LoopKind.PARALLEL else LoopKind.SERIAL
+    strips, row = strip_mined(replace(along, body=across.body, kind=LoopKind.UNROLLED), lanes)
+    pieces, column = strip_mined(replace(across, body=row.body), lanes)
+    body = holding(pieces, (replace(row, body=(column,)),))
+    for loop in reversed(loops[1:-1]):
+        body = (replace(loop, body=body),)
+    return holding(replace(strips, kind=kind), body)
 
 
 def _as_nest(top: For, target: Target) -> _Nest | None:
@@ -127,8 +173,8 @@ def _best_factors(nest: _Nest, target: Target) -> dict[For, int] | None:
             return float("inf")
         tiles = prod([-(-count // factor) for count, factor in zip(counts, factors)])
         ragged = sum([count % factor > 0 for count, factor in zip(counts, factors)])
-        step = max(size, sum(fetched), _UPDATES_IN_FLIGHT) + sum(fetched) / 4 + 2 * size / terms
-        return tiles * step * (1 + ragged / 8)
+        cycles = max(size, sum(fetched), _UPDATES_IN_FLIGHT) + sum(fetched) / 4 + 2 * size / terms
+        return tiles * cycles * (1 + ragged / 8)
 
     best = min(_shapes(counts, (target.registers - 2) // outputs), key=cost, default=None)
     current = (*[1] * (len(loops) - len(nest.tile)), *map(nest.count, nest.tile))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tir.codegen.passes.nests import accumulated, is_independent, is_innermost, is_zero, lanes_for, on_loops, stores
+from tir.codegen.passes.nests import accumulated, is_independent, is_innermost, lanes_for, on_loops, stores
 from tir.codegen.passes.rebuild import Rebuilder, counter
 from tir.codegen.target import Target
 from tir.ir import build
@@ -15,6 +15,7 @@ from tir.ir.stmt import Body, For, If, LoopKind, Stmt, cached_fact
 from tir.ir.visit import children, free_vars, map_bodies, own_exprs, postorder
 
 _TASKS_PER_CORE = 32  # With so many, an uneven share no longer matters.
+_LONGEST_NAME = 20
 
 
 @on_loops
@@ -92,7 +93,8 @@ def _split(loop: For, target: Target) -> Body:
     count = exact or linear(build.ceildiv(loop.extent, radix))
     if loop.kind is LoopKind.PARALLEL and not _worth_splitting(loop, count, target):
         return ()
-    high, low = counter(f"{var.name}_o", ZERO, count.expr), counter(f"{var.name}_i", ZERO, radix)
+    name = var.name if len(var.name) <= _LONGEST_NAME else "fused"
+    high, low = counter(name, ZERO, count.expr), counter(name, ZERO, radix)
     value = (product(linear(high), size) + linear(low)).expr
     assumed = {d: _digit(d, high, low, size) for d in _divisions(loop) if d.args[0] is var and size.terms}
     known: dict[Expr, Expr] = {d: digit for d, digit in assumed.items() if digit is not None}
@@ -115,7 +117,7 @@ def _digit(division: Apply, high: Var, low: Var, size: Linear) -> Expr | None:
 
 def _worth_splitting(loop: For, tasks: Linear, target: Target) -> bool:
     """Does a parallel loop keep enough tasks without its lowest digit, or is that digit needed for the lanes?"""
-    if tasks.lo >= _TASKS_PER_CORE * target.cores or is_zero(tasks % target.cores):
+    if tasks.lo >= _TASKS_PER_CORE * target.cores:
         return True
     outside = free_vars(loop) | {loop.var}
     last = [store.indices[-1] for store in stores(loop) if store.indices]

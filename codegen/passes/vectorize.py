@@ -127,6 +127,9 @@ class _Widener:
             store = Store(stmt.buffer, indices, build.broadcast(self._expr(stmt.value, mask), self._lanes))
             return guarded(self._mask(mask), (store,))
         assert isinstance(stmt, If)
+        shared, rest = self._shared_part(stmt.condition)
+        if shared is not TRUE and rest is not TRUE and not stmt.orelse:
+            return guarded(shared, self._stmt(If(rest, stmt.body), mask))
         condition = self._expr(stmt.condition, mask)
         if condition.dtype.lanes == 1:
             return guarded(condition, self.body(stmt.body, mask), self.body(stmt.orelse, mask))
@@ -136,6 +139,12 @@ class _Widener:
             condition = var
         orelse = self.body(stmt.orelse, both(mask, build.negate(condition)))
         return lets + self.body(stmt.body, both(mask, condition)) + orelse
+
+    def _shared_part(self, condition: Expr) -> tuple[Expr, Expr]:
+        """(the conjuncts on which all lanes agree, the others)."""
+        parts = build.conjuncts(condition)
+        shared = [part for part in parts if not part.has_load and self._expr(part, TRUE) is part]
+        return build.all_of(shared), build.all_of(part for part in parts if part not in shared)
 
     def _mask(self, mask: Expr) -> Expr:
         return mask if isinstance(mask, Const) else build.broadcast(mask, self._lanes)
@@ -224,6 +233,10 @@ class _Widener:
 
     def _lazy(self, expr: Apply, mask: Expr) -> Expr:
         """An operator that evaluates an operand only if its first says so."""
+        shared, rest = self._shared_part(expr.args[0]) if expr.op is Op.IF_THEN_ELSE else (TRUE, TRUE)
+        if shared is not TRUE and rest is not TRUE and not expr.args[2].has_load:
+            inner = self._expr(build.select(rest, expr.args[1], expr.args[2], expr.op), mask)
+            return build.select(shared, inner, self._expr(expr.args[2], mask), expr.op)
         first = self._expr(expr.args[0], mask)
         if expr.op is Op.IF_THEN_ELSE and isinstance(first, Const):
             return self._expr(expr.args[2 - first.lo], mask)

@@ -1,0 +1,139 @@
+"""Replaces gathers whose pattern is known by whole loads and shuffles: transposes, clamped borders, upsampling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from tir.codegen.passes.nests import loads, on_loops
+from tir.codegen.target import Target
+from tir.ir import build
+from tir.ir.dtype import INDEX
+from tir.ir.expr import ONE, Apply, Expr, Load, Op, Var
+from tir.ir.index import Linear, linear
+from tir.ir.stmt import Body, If, Let, Stmt, Store
+from tir.ir.visit import map_bodies, map_own_exprs, own_exprs, postorder, stored_buffers
+
+
+@on_loops
+def use_shuffles(body: Body, target: Target) -> Body:
+    return _shuffled(body)
+
+
+def _is_irregular(access: Load) -> bool:
+    if access.dtype.lanes == 1:
+        return False
+    *outer, last = access.indices
+    return any(index.dtype.lanes > 1 for index in outer) or not build.is_op(last, Op.RAMP)
+
+
+def _shuffled(body: Body) -> Body:
+    result: list[Stmt] = []
+    for is_plain, run in groupby(body, key=lambda stmt: isinstance(stmt, Store)):
+        statements = tuple(run)
+        if not any(_is_irregular(load) for stmt in statements for load in loads(stmt)):
+            result += statements
+        elif is_plain:
+            result += _with_shuffles(statements)
+        else:
+            result += [map_bodies(stmt, _shuffled) if not _is_masked(stmt) else stmt for stmt in statements]
+    return tuple(result)
+
+
+def _is_masked(stmt: Stmt) -> bool:
+    return isinstance(stmt, If) and stmt.condition.dtype.lanes > 1
+
+
+def _is_eager(expr: Expr) -> bool:
+    return expr.has_load and not (isinstance(expr, Apply) and expr.op in (Op.IF_THEN_ELSE, Op.AND, Op.OR))
+
+
+def _with_shuffles(run: Body) -> Body:
+    nodes = postorder(*[expr for stmt in run for expr in own_exprs(stmt)], enter=_is_eager)
+    written = {buffer for stmt in run for buffer in stored_buffers(stmt)}
+    gathers = [e for e in nodes if isinstance(e, Load) and _is_irregular(e) and e.buffer not in written]
+    lets: list[Stmt] = []
+    known = _transposed(gathers, lets)
+    known |= {load: value for load in gathers if load not in known and (value := _permuted(load))}
+    for expr in nodes:
+        if expr not in known:
+            known[expr] = build.with_args(expr, tuple([known.get(arg, arg) for arg in expr.args]))
+    return (*lets, *[map_own_exprs(stmt, lambda expr: known.get(expr, expr)) for stmt in run])
+
+
+def _lane(index: Expr, lane: int) -> Expr:
+    if index.dtype.lanes == 1:
+        return index
+    assert isinstance(index, Apply)
+    if index.op is Op.RAMP:
+        return build.add(index.args[0], build.mul(index.args[1], lane))
+    if index.op is Op.BROADCAST:
+        return index.args[0]
+    return build.with_args(index, tuple(_lane(arg, lane) for arg in index.args))
+
+
+def _is_arithmetic(index: Expr) -> bool:
+    vectors = postorder(index, enter=lambda e: e.dtype.lanes > 1)
+    plain = all(isinstance(e, Apply) and e.dtype.kind == "index" and e.op is not Op.SHUFFLE for e in vectors)
+    return plain and not index.has_load and index.depth < 50
+
+
+def _permuted(load: Load) -> Expr | None:
+    """For lanes at known distances within one row: a shuffle of the one or two vectors that span them."""
+    *outer, last = load.indices
+    lanes = load.dtype.lanes
+    if any(index.dtype.lanes > 1 or index.has_load for index in outer) or not _is_arithmetic(last):
+        return None
+    forms = [linear(_lane(last, lane)) for lane in range(lanes)]
+    if any(form.terms != forms[0].terms for form in forms):
+        return None
+    least = min(forms, key=lambda form: form.const)
+    picks = [form.const - least.const for form in forms]
+    reach = max(picks) + 1
+    if reach > 2 * lanes:
+        return None
+
+    def vector(first: Linear, count: int) -> Expr:
+        return Load(load.buffer, (*outer, build.ramp(first.expr, ONE, count)))
+
+    if reach == 1:
+        return build.broadcast(vector(least, 1), lanes)
+    # Two vectors that may overlap cover exactly the elements between the first and the last.
+    width = min(1 << (reach.bit_length() - 1), lanes)
+    low, high = vector(least, width), vector(least + (reach - width), width)
+    return build.shuffle(low, high, [pick if pick < width else pick + 2 * width - reach for pick in picks])
+
+
+def _transposed(gathers: Sequence[Load], lets: list[Stmt]) -> dict[Expr, Expr]:
+    """Neighbouring columns of a square are its rows, transposed."""
+    columns: dict[object, dict[int, Load]] = {}
+    for load in gathers:
+        *outer, last = load.indices
+        if last.dtype is INDEX and all(map(_is_arithmetic, load.indices)):
+            form = linear(last)
+            columns.setdefault((load.buffer, *outer, Linear(form.terms)), {})[form.const] = load
+    known: dict[Expr, Expr] = {}
+    for group in columns.values():
+        for offset in sorted(group):
+            first, lanes = group[offset], group[offset].dtype.lanes
+            square = [group.get(offset + n) for n in range(lanes)]
+            if first not in known and None not in square:
+                across = build.ramp(first.indices[-1], ONE, lanes)
+                rows = [[linear(_lane(index, n)).expr for index in first.indices[:-1]] for n in range(lanes)]
+                values = _transpose([Load(first.buffer, (*row, across)) for row in rows], lets)
+                known |= {load: value for load, value in zip(square, values) if load}
+    return known
+
+
+def _transpose(rows: Sequence[Expr], lets: list[Stmt]) -> list[Expr]:
+    """Each round swaps one bit of the row number with that bit of the lane."""
+    values, lanes = list(rows), len(rows)
+    bit = lanes // 2
+    while bit:
+        names = [Var("row", value.dtype) for value in values]
+        lets += [Let(name, value) for name, value in zip(names, values)]
+        low = [lane - bit + lanes if lane & bit else lane for lane in range(lanes)]
+        high = [lane + lanes if lane & bit else lane + bit for lane in range(lanes)]
+        values = [build.shuffle(names[n & ~bit], names[n | bit], high if n & bit else low) for n in range(lanes)]
+        bit //= 2
+    return values
