@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -56,13 +55,13 @@ def as_number(param: Scalar, value: Any) -> int | float:
     dtype = param.dtype
     if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
         value = value.item()
-    if not isinstance(value, numbers.Real if dtype.is_float else numbers.Integral):
-        raise ArgumentError(f"{param.name} must be a number of type {dtype}, not {type(value).__name__}")
-    if not dtype.is_float:
-        if not dtype.lo <= int(value) <= dtype.hi:  # type: ignore[call-overload]
+    if isinstance(value, int) and not dtype.is_float:
+        if not dtype.lo <= value <= dtype.hi:
             raise ArgumentError(f"{param.name} is {value}, which is outside the range of {dtype}")
-        return int(value)  # type: ignore[call-overload,no-any-return]
-    rounded = build.const(value, dtype)  # type: ignore[arg-type]
+        return value
+    if not dtype.is_float or not isinstance(value, int | float):
+        raise ArgumentError(f"{param.name} must be a number of type {dtype}, not {type(value).__name__}")
+    rounded = build.const(value, dtype)
     assert isinstance(rounded, Const)
     return int(np.float16(rounded.value).view(np.uint16)) if dtype.bits == 16 else rounded.value
 

@@ -51,8 +51,9 @@ class CSource:
 
 def emit_c(program: Program, name: str | None = None, target: Target | None = None, fma: bool = True) -> CSource:
     """Standalone C. The entry is called `name`, by default after the function."""
+    function_of(program)
     target = target or Target.host()
-    return emit_lowered(lower(function_of(program), target), name, target, fma)
+    return emit_lowered(lower(program, target), name, target, fma)
 
 
 def emit_lowered(func: Func, name: str | None, target: Target, fma: bool = True) -> CSource:
@@ -155,7 +156,7 @@ class _Kernel:
         preamble += ["#include <stdbool.h>", "#include <stddef.h>", "#include <stdint.h>", ""]
         preamble.append(_ALLOWED_WARNINGS)
         if any("TIR_INLINE" in helper for helper in helpers):
-            preamble.append("#define TIR_INLINE static inline __attribute__((always_inline))")
+            preamble.append("#define TIR_INLINE static inline __attribute__((always_inline, unused))")
         return "\n\n".join(["\n".join(preamble).rstrip(), *helpers, *functions]) + "\n"
 
     def _header(self) -> str:

@@ -6,20 +6,20 @@ import ctypes
 import math
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from tir.codegen import arguments
 from tir.codegen.arguments import Array, Shape
-from tir.codegen.library import Library, compiled
-from tir.codegen.program import Program, function_of, trailing_sizes
+from tir.codegen.library import compiled
+from tir.codegen.program import Program, function_of, original_of, trailing_sizes
 from tir.codegen.target import Target
 from tir.ir.errors import ArgumentError, ProgramError
 from tir.ir.expr import ZERO, Buffer, Var
-from tir.ir.stmt import Func, Scalar
+from tir.ir.stmt import Block, Func, Scalar
 from tir.ir.visit import clone, reallocate, stored_buffers, substitute
 
 _first_byte: Callable[[Any], Any] = ctypes.c_char.from_buffer  # Refuses what is read-only, strided or empty.
@@ -28,8 +28,15 @@ _address = ctypes.addressof
 
 def build(program: Program, target: Target | None = None, fma: bool = True) -> Kernel:
     """Compiles a function or a schedule, or finds it in the cache. Without `fma`, every product is rounded."""
-    func = function_of(program)
-    return Kernel(func, program if isinstance(program, Func) else program.original, target or Target.host(), fma)
+    return Kernel(_Snapshot(function_of(program), original_of(program)), target, fma)
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """A schedule as it was when it was built."""
+
+    func: Func
+    original: Func
 
 
 class _Call(NamedTuple):
@@ -46,10 +53,11 @@ class Kernel:
     Call it with only its inputs, and it returns the outputs: one array, or a tuple of several.
     """
 
-    def __init__(self, func: Func, original: Func, target: Target, fma: bool) -> None:
-        self.func, self.target = func, target
-        self._original, self._fma = original, fma
-        self._library: Library = compiled(func, target, fma)
+    def __init__(self, program: _Snapshot, target: Target | None, fma: bool) -> None:
+        self.func = func = program.func
+        self.target = target or Target.host()
+        self._program, self._fma = program, fma
+        self._library = compiled(program, self.target, fma)
         self._written = [buffer for buffer in func.buffers if buffer in stored_buffers(func.root)]
         self._dtypes = [np.dtype(str(param.dtype)) if isinstance(param, Buffer) else None for param in func.params]
         self._size_parameters = [
@@ -164,25 +172,20 @@ class Kernel:
     def _without(self, empty: tuple[Var, ...]) -> Kernel:
         """Proofs take each size to be at least 1, so a size of 0 gets a kernel of its own, with no schedule."""
         if empty not in self._empty:
-            # A schedule keeps the sizes in order, but they may be other objects after pickling.
-            zeros = [own for own, size in zip(self._original.sizes, self.func.sizes) if size in empty]
             try:
-                self._empty[empty] = build(_specialised(self._original, zeros), self.target, self._fma)
+                self._empty[empty] = build(_specialised(self._program.original, empty), self.target, self._fma)
             except ProgramError as error:
                 raise ArgumentError(f"the program cannot run where {empty[0].name} is 0: {error}") from None
         return self._empty[empty]
 
     def __reduce__(self) -> tuple[Callable[..., Kernel], tuple[Any, ...]]:
-        return _rebuilt, (self.func, self._original, None if self.target == Target.host() else self.target, self._fma)
+        # One for this machine is built again for the machine that unpickles it.
+        return Kernel, (self._program, None if self.target == Target.host() else self.target, self._fma)
 
     def __repr__(self) -> str:
         return (
             f"<kernel {self.func.name}({', '.join(param.name for param in self.func.params)}) for {self.target.name}>"
         )
-
-
-def _rebuilt(func: Func, original: Func, target: Target | None, fma: bool) -> Kernel:
-    return Kernel(func, original, target or Target.host(), fma)
 
 
 def _plan_call(func: Func, *shapes: Shape | int | None) -> _Call:
@@ -202,7 +205,7 @@ def _allocate(size: int) -> Array:
         raise ArgumentError(f"there is no memory for the kernel's temporaries, which need {size:,} bytes") from None
 
 
-def _specialised(func: Func, zeros: list[Var]) -> Func:
+def _specialised(func: Func, zeros: Sequence[Var]) -> Func:
     values = dict.fromkeys(zeros, ZERO)
     body = clone((func.root,), values)
     params: list[Buffer | Scalar] = []
@@ -212,4 +215,4 @@ def _specialised(func: Func, zeros: list[Var]) -> Func:
             body = reallocate(body, param, resized)
         elif param.var not in values:
             params.append(param)
-    return replace(func, params=tuple(params), root=body[0])  # type: ignore[arg-type]
+    return replace(func, params=tuple(params), root=cast(Block, body[0]))

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 
 from tir.codegen import loader
 from tir.codegen.cache import Cache, key_of
 from tir.codegen.compiler import Compiler
-from tir.codegen.program import trailing_sizes
+from tir.codegen.program import Program, function_of, original_of, trailing_sizes
 from tir.codegen.target import Target
 from tir.ir.dtype import DType
 from tir.ir.errors import BuildError
 from tir.ir.stmt import Func, Scalar, cached_fact
+
+if TYPE_CHECKING:
+    from tir.codegen.emit import CSource
 
 _ENTRY = "tir_kernel"
 
@@ -33,16 +37,17 @@ class Library:
         return str(self._failures[str(status)])
 
 
-def compiled(func: Func, target: Target, fma: bool) -> Library:
+def compiled(program: Program, target: Target, fma: bool) -> Library:
     if not target.runs_on(host := Target.host()):
         raise BuildError(f"this machine is {host.name}, and cannot run code for {target.name}: use tir.emit_c")
-    compiler, cache = Compiler.find(), Cache()
-    key = key_of(_text(func), [size.name for size in func.sizes], vars(target), fma, compiler.identity)
+    func, compiler, cache = function_of(program), Compiler.find(), Cache()
+    # What a user's own pass does is known only by running it.
+    c = _emitted(program, target, fma) if _has_foreign_passes() else None
+    made_from = c.source if c else (_text(func), _text(original_of(program)), [size.name for size in func.sizes])
+    key = key_of(made_from, vars(target), fma, compiler.identity)
     notes = cache.notes(key)
     if notes is None:
-        from tir.codegen.emit import emit_c  # A cached kernel needs neither lowering nor the solver.
-
-        c = emit_c(func, _ENTRY, target, fma)
+        c = c or _emitted(program, target, fma)
         notes = {
             "source": c.source,
             "failures": {str(status): message for status, message in c.failures.items()},
@@ -52,6 +57,17 @@ def compiled(func: Func, target: Target, fma: bool) -> Library:
         with cache.workshop() as folder:
             cache.add(key, compiler.shared_library(c.source, c.flags, folder), notes)
     return Library(func, loader.load(cache.path(key), compiler.identity, notes["openmp"]), notes)
+
+
+def _emitted(program: Program, target: Target, fma: bool) -> CSource:
+    from tir.codegen.emit import emit_c  # A cached kernel needs neither lowering nor the solver.
+
+    return emit_c(program, _ENTRY, target, fma)
+
+
+def _has_foreign_passes() -> bool:
+    passes = getattr(sys.modules.get("tir.codegen.lower"), "LOWERING", ())
+    return not all(step.__module__.startswith("tir.codegen.") for step in passes)
 
 
 @cached_fact

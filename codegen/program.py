@@ -27,6 +27,10 @@ def function_of(program: Program) -> Func:
     return func
 
 
+def original_of(program: Program) -> Func:
+    return program if isinstance(program, Func) else program.original
+
+
 def trailing_sizes(func: Func) -> list[Var]:
     """The sizes that follow the parameters in the C entry: those that are not parameters themselves."""
     scalars = [param.var for param in func.params if isinstance(param, Scalar)]

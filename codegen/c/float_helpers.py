@@ -142,8 +142,8 @@ def _to_half(name: str, dtype: DType, target: Target) -> str:
         )
     portable = [
         "$I rest = ($I)x & 0x7fffffff;",
-        "$I normal = (rest - 0x38000000 + 0xfff + (rest >> 13 & 1)) >> 13;",
-        "$I tiny = ($I)(($T)rest + 0.5f) - 0x3f000000;",
+        "$I normal = (rest - 0x37fff001 + (rest >> 13 & 1)) >> 13;",
+        "$I tiny = ($I)(($T)rest + 0.5f) & 0x7ff;",
         "$I h = select_$I(rest < 0x38800000, tiny, normal);",
         "h = select_$I(rest >= 0x47800000, 0x7c00 | ((rest > 0x7f800000) & 0x200), h);",
         "return __builtin_convertvector(h | (($I)x >> 16 & 0x8000), f16x$N);",
