@@ -33,6 +33,7 @@ def inputs(dtype, count=1 << 16):
     rng, info = np.random.default_rng(0), np.finfo(dtype)
     special = [0, -0.0, 1, -1, 2, -2, 0.5, -3, np.inf, -np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal]
     any_bits = rng.integers(0, 256, count // 4 * info.dtype.itemsize, np.uint8).view(dtype)
+    any_bits[np.isnan(any_bits)] = np.nan  # The C library treats signalling ones differently.
     ranges = [rng.uniform(-reach, reach, count // 4) for reach in (1.5, 12, 110)]
     x = np.concatenate(
         [any_bits, *ranges, np.arange(1, 200) * (np.pi / 2), np.repeat(special, len(special))], dtype=dtype
