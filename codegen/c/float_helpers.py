@@ -142,7 +142,7 @@ def _to_half(name: str, dtype: DType, target: Target) -> str:
         )
     portable = [
         "$I rest = ($I)x & 0x7fffffff;",
-        "$I normal = (rest - 0x37fff001 + (rest >> 13 & 1)) >> 13;",
+        "$I normal = ($I)((($U)rest - 0x37fff001 + (($U)rest >> 13 & 1)) >> 13);",
         "$I tiny = ($I)(($T)rest + 0.5f) & 0x7ff;",
         "$I h = select_$I(rest < 0x38800000, tiny, normal);",
         "h = select_$I(rest >= 0x47800000, 0x7c00 | ((rest > 0x7f800000) & 0x200), h);",
