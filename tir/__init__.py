@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tir.codegen.kernel import build as build
     from tir.codegen.lower import lower as lower
     from tir.codegen.target import Target as Target
+    from tir.explanation import explain as explain
     from tir.ir.equal import structurally_equal as structurally_equal
     from tir.ir.errors import ArgumentError as ArgumentError
     from tir.ir.errors import BuildError as BuildError
@@ -48,6 +49,7 @@ _HOMES = {
     "Trace": "schedule.trace",
     "build": "codegen.kernel",
     "emit_c": "codegen.emit",
+    "explain": "explanation",
     "interpret": "testing.interpreter",
     "load": "script.parser",
     "lower": "codegen.lower",

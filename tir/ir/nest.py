@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from tir.ir.dtype import INDEX
 from tir.ir.expr import TRUE, ZERO, Buffer
 from tir.ir.stmt import Allocate, Block, Body, For, Func, If, LoopKind, Stmt, Store
 from tir.ir.visit import allocated_buffers, children, loaded_buffers, stored_buffers
@@ -81,6 +82,7 @@ def _loop(loop: For) -> Iterator[str]:
 def _assignment(stmt: Stmt) -> str:
     written, read = ([buffer.name for buffer in buffers(stmt)] for buffers in (stored_buffers, loaded_buffers))
     lanes = stmt.value.dtype.lanes if isinstance(stmt, Store) else 1
+    read += ["..."] * (isinstance(stmt, Store) and any(var.dtype is not INDEX for var in stmt.value.vars))  # Lets.
     return f"{', '.join(written)} <- {', '.join(read) or 'constant'}" + f", {lanes} lanes" * (lanes > 1)
 
 

@@ -1,0 +1,3 @@
+from tir.cli import main
+
+raise SystemExit(main())
