@@ -7,6 +7,7 @@ from typing import Protocol
 
 from tir.analysis.verifier import verify_program
 from tir.codegen.passes.checks import insert_checks
+from tir.codegen.passes.coalesce import coalesce_loops
 from tir.codegen.passes.compact import compact_buffers
 from tir.codegen.passes.erase import erase_blocks
 from tir.codegen.passes.inits import hoist_inits
@@ -32,6 +33,7 @@ LOWERING: list[Pass] = [
     assign_threads,
     unfuse_loops,
     hoist_inits,  # Leaves perfect nests for the next two.
+    coalesce_loops,
     choose_vector_loops,
     shape_tiles,
     tile_transposes,

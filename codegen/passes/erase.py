@@ -8,6 +8,7 @@ from tir.analysis.accesses import accesses
 from tir.analysis.answers import PROVED
 from tir.analysis.dependences import race_free
 from tir.codegen.passes.nests import REORDERABLE, is_marked, stores
+from tir.codegen.passes.padding import padded
 from tir.codegen.passes.rebuild import Rebuilder, guarded
 from tir.codegen.target import Target
 from tir.ir import build
@@ -29,6 +30,8 @@ class _Eraser(Rebuilder):
     def stmt(self, stmt: Stmt) -> Body:
         if isinstance(stmt, Block):
             return self._block(stmt)
+        if isinstance(stmt, Allocate):
+            return self.allocate(stmt.buffer, padded)
         if isinstance(stmt, For):
             kind = LoopKind.SERIAL if is_marked(stmt) and self._shares_scratch(stmt) else stmt.kind
             reorderable = stmt.var in _reduce_vars(stmt) and _updates_are_reductions(stmt)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from tir.analysis.strides import step
+from tir.analysis.strides import step, stride
 from tir.codegen.passes.nests import (
     accumulated,
     has_loop,
@@ -131,11 +131,17 @@ def _extra_moves(access: Load, var: Var, lanes: int) -> int:
     if var not in access.vars:
         return 0
     *outer, last = access.indices
-    if last.has_load or any(var in index.vars for index in outer):
+    if any(index.has_load and var in index.vars for index in access.indices):
         return lanes
-    distance = step(linear(last), var)
+    if any(var in index.vars for index in outer):
+        across = stride(access.buffer, list(map(linear, access.indices)), var)
+        if across is None or across.terms:
+            return lanes
+        distance: int | None = across.const
+    else:
+        distance = step(linear(last), var)
     # A clamp vanishes from the steady state, and a division becomes a shuffle.
-    return 1 if distance is None else 0 if distance == 1 else min(2 * abs(distance), lanes)
+    return 1 if distance is None else 0 if distance == 1 else min(2 * abs(distance) - 1, lanes)
 
 
 def _can_sink(stmt: Stmt, var: Var) -> bool:

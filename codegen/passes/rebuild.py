@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from tir.analysis.regions import Interval, span
@@ -80,11 +80,14 @@ class Rebuilder:
         if isinstance(stmt, Let):
             return self.let(stmt.var, self.expr(stmt.value))
         if isinstance(stmt, Allocate):
-            buffer = self._buffers[stmt.buffer] = replace(stmt.buffer, dims=tuple(map(self.expr, stmt.buffer.dims)))
-            return (Allocate(buffer),)
+            return self.allocate(stmt.buffer)
         assert isinstance(stmt, Check)
         condition = self.expr(stmt.condition)
         return () if condition is TRUE else (Check(condition, stmt.message),)
+
+    def allocate(self, old: Buffer, change: Callable[[Buffer], Buffer] = lambda buffer: buffer) -> Body:
+        new = self._buffers[old] = change(replace(old, dims=tuple(map(self.expr, old.dims))))
+        return (Allocate(new),)
 
     def let(self, var: Var, value: Expr) -> Body:
         """`value` is already rebuilt. Index arithmetic is put in place, where the analyses can see it."""
@@ -232,6 +235,15 @@ def strip_mined(loop: For, width: int) -> tuple[For, For]:
     body = Rebuilder({loop.var: (linear(loop.start) + offset + linear(var)).expr}).body(loop.body)
     inner = For(var, length, body, loop.kind, ZERO, loop.annotations)
     return For(strip, count, (inner,), LoopKind.SERIAL, ZERO, loop.annotations), inner
+
+
+def fused(outer: For, inner: For, kind: LoopKind) -> For:
+    """One loop for two that are perfectly nested, where the inner one's extent is fixed and positive."""
+    extent = linear(build.mul(outer.extent, inner.extent)).expr
+    var = counter(f"{outer.var.name}_{inner.var.name}", ZERO, extent)
+    high, low = build.floordiv(var, inner.extent), build.floormod(var, inner.extent)
+    values = {loop.var: linear(build.add(loop.start, digit)).expr for loop, digit in ((outer, high), (inner, low))}
+    return For(var, extent, Rebuilder(values).body(inner.body), kind)
 
 
 def holding(loop: For, body: Body) -> Body:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from tir.codegen.passes.nests import loads, on_loops
+from tir.codegen.passes.nests import on_loops, place, places
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import INDEX
-from tir.ir.expr import ONE, Apply, Expr, Load, Op, Var
+from tir.ir.expr import ONE, Apply, Const, Expr, Load, Op, Var
 from tir.ir.index import Linear, linear
-from tir.ir.stmt import Body, If, Let, Stmt, Store
-from tir.ir.visit import map_bodies, map_own_exprs, own_exprs, postorder, stored_buffers
+from tir.ir.stmt import Body, Let, Stmt, Store
+from tir.ir.visit import loaded_buffers, map_bodies, map_own_exprs, own_exprs, postorder, stored_buffers
+
+_MOST_INTERLEAVED = 4
 
 
 @on_loops
@@ -24,24 +26,24 @@ def _is_irregular(access: Load) -> bool:
     if access.dtype.lanes == 1:
         return False
     *outer, last = access.indices
-    return any(index.dtype.lanes > 1 for index in outer) or not build.is_op(last, Op.RAMP)
+    return any(index.dtype.lanes > 1 for index in outer) or not build.is_op(last, Op.RAMP) or last.args[1] is not ONE
 
 
 def _shuffled(body: Body) -> Body:
     result: list[Stmt] = []
     for is_plain, run in groupby(body, key=lambda stmt: isinstance(stmt, Store)):
         statements = tuple(run)
-        if not any(_is_irregular(load) for stmt in statements for load in loads(stmt)):
+        if not any(_is_irregular(at) for stmt in statements for at in places(stmt)):
             result += statements
         elif is_plain:
-            result += _with_shuffles(statements)
+            result += _interleaved(_with_shuffles(statements))
         else:
-            result += [map_bodies(stmt, _shuffled) if not _is_masked(stmt) else stmt for stmt in statements]
+            result += [new for stmt in statements for new in _inside(stmt)]
     return tuple(result)
 
 
-def _is_masked(stmt: Stmt) -> bool:
-    return isinstance(stmt, If) and stmt.condition.dtype.lanes > 1
+def _inside(stmt: Stmt) -> Body:
+    return _with_shuffles((stmt,)) if isinstance(stmt, Let) else (map_bodies(stmt, _shuffled),)
 
 
 def _is_eager(expr: Expr) -> bool:
@@ -54,7 +56,9 @@ def _with_shuffles(run: Body) -> Body:
     gathers = [e for e in nodes if isinstance(e, Load) and _is_irregular(e) and e.buffer not in written]
     lets: list[Stmt] = []
     known = _transposed(gathers, lets)
-    known |= {load: value for load in gathers if load not in known and (value := _permuted(load))}
+    known |= {load: value for load in gathers if load not in known and (value := _permuted(load, load.dtype.lanes))}
+    operands = [*[arg for expr in nodes for arg in expr.args], *[expr for stmt in run for expr in own_exprs(stmt)]]
+    known |= {expr: value for expr in operands if (value := _permuted_tail(expr))}
     for expr in nodes:
         if expr not in known:
             known[expr] = build.with_args(expr, tuple([known.get(arg, arg) for arg in expr.args]))
@@ -78,13 +82,29 @@ def _is_arithmetic(index: Expr) -> bool:
     return plain and not index.has_load and index.depth < 50
 
 
-def _permuted(load: Load) -> Expr | None:
+def _permuted_tail(masked: Expr) -> Expr | None:
+    """For a masked load of a known number of first lanes."""
+    if not build.is_op(masked, Op.IF_THEN_ELSE) or not build.is_op(masked.args[0], Op.LT):
+        return None
+    mask, load, otherwise = masked.args
+    numbers, limit = mask.args
+    counts = build.is_op(numbers, Op.RAMP) and [arg.lo for arg in numbers.args if not arg.args and not arg.vars] == [
+        0,
+        1,
+    ]
+    if not counts or not isinstance(load, Load) or not _is_irregular(load) or not 0 < limit.lo == limit.hi:
+        return None
+    value = _permuted(load, min(limit.lo, load.dtype.lanes))
+    return value and build.select(mask, value, otherwise)
+
+
+def _permuted(load: Load, active: int) -> Expr | None:
     """For lanes at known distances within one row: a shuffle of the one or two vectors that span them."""
     *outer, last = load.indices
     lanes = load.dtype.lanes
     if any(index.dtype.lanes > 1 or index.has_load for index in outer) or not _is_arithmetic(last):
         return None
-    forms = [linear(_lane(last, lane)) for lane in range(lanes)]
+    forms = [linear(_lane(last, min(lane, active - 1))) for lane in range(lanes)]
     if any(form.terms != forms[0].terms for form in forms):
         return None
     least = min(forms, key=lambda form: form.const)
@@ -123,6 +143,54 @@ def _transposed(gathers: Sequence[Load], lets: list[Stmt]) -> dict[Expr, Expr]:
                 values = _transpose([Load(first.buffer, (*row, across)) for row in rows], lets)
                 known |= {load: value for load, value in zip(square, values) if load}
     return known
+
+
+def _interleaved(run: Body) -> Body:
+    """Neighbouring stores that take turns along a row become stores of whole runs of it."""
+    result: list[Stmt] = []
+    for stmt in run:
+        result.append(stmt)
+        for count in range(2, min(len(result), _MOST_INTERLEAVED) + 1):
+            group = [store for store in result[-count:] if isinstance(store, Store)]
+            if len(group) == count and (element := _shared_row(group)):
+                result[-count:] = _woven(group, element)
+                break
+    return tuple(result)
+
+
+def _shared_row(group: list[Store]) -> Callable[[Expr], tuple[Expr, ...]] | None:
+    """If lane l of store n goes to element `l * len(group) + n` of one run: the indices of given elements of it."""
+    first, count = group[0], len(group)
+    if first.value.dtype.lanes == 1 or not _is_irregular(place(first)):
+        return None
+    if any(store.buffer is not first.buffer or first.buffer in loaded_buffers(store) for store in group):
+        return None
+    *outer, last = first.indices
+    if build.is_op(last, Op.RAMP) and last.args[1] is Const(count) and all(i.dtype.lanes == 1 for i in outer):
+        starts = [(linear(last.args[0]) + n).expr for n in range(count)]
+        turns = [(*outer, build.ramp(start, Const(count), last.dtype.lanes)) for start in starts]
+        return (lambda at: (*outer, build.add(last.args[0], at))) if turns == [s.indices for s in group] else None
+    if not outer or not build.is_op(outer[-1], Op.RAMP) or outer[-1].args[1] is not ONE:
+        return None
+    if first.buffer.dims[-1] is not Const(count) or any(index.dtype.lanes > 1 for index in outer[:-1]):
+        return None
+    if [store.indices for store in group] != [(*outer, Const(n)) for n in range(count)]:
+        return None
+    return lambda at: (*outer[:-1], build.add(outer[-1].args[0], build.floordiv(at, count)), build.floormod(at, count))
+
+
+def _woven(group: list[Store], element: Callable[[Expr], tuple[Expr, ...]]) -> list[Stmt]:
+    buffer, count, lanes = group[0].buffer, len(group), group[0].value.dtype.lanes
+    names = [Var(buffer.name.lower(), store.value.dtype) for store in group]
+    result: list[Stmt] = [Let(name, store.value) for name, store in zip(names, group)]
+    for first in range(0, count * lanes, lanes):
+        sources = [divmod(first + lane, count) for lane in range(lanes)]
+        value: Expr = names[0]
+        for n in range(1, count):
+            picks = [lanes + at if turn == n else at if n == 1 else lane for lane, (at, turn) in enumerate(sources)]
+            value = build.shuffle(value, names[n], picks)
+        result.append(Store(buffer, element(build.ramp(Const(first), ONE, lanes)), value))
+    return result
 
 
 def _transpose(rows: Sequence[Expr], lets: list[Stmt]) -> list[Expr]:

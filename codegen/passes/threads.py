@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from tir.analysis.bounds import upper_bound
 from tir.codegen.passes.nests import on_loops, weight
-from tir.codegen.passes.rebuild import Rebuilder, counter
+from tir.codegen.passes.rebuild import fused
 from tir.codegen.target import Target
 from tir.ir import build
-from tir.ir.expr import FALSE, TRUE, ZERO, Const, Expr
+from tir.ir.expr import FALSE, TRUE, Const, Expr
 from tir.ir.index import linear
 from tir.ir.stmt import Body, For, LoopKind, Stmt, cached_fact
 from tir.ir.visit import children, free_vars, map_bodies, walk
@@ -48,14 +48,7 @@ def _collapsed(loop: For, target: Target) -> For:
             break
         if inner.extent.lo < 1 or loop.var in inner.extent.vars | inner.start.vars:
             break
-        extent = (linear(inner.extent) * loop.length).expr
-        var = counter(f"{loop.var.name}_{inner.var.name}", ZERO, extent)
-        high, low = build.floordiv(var, inner.extent), build.floormod(var, inner.extent)
-        values = {
-            loop.var: linear(build.add(loop.start, high)).expr,
-            inner.var: linear(build.add(inner.start, low)).expr,
-        }
-        loop = For(var, extent, Rebuilder(values).body(inner.body), LoopKind.PARALLEL)
+        loop = fused(loop, inner, LoopKind.PARALLEL)
     return loop
 
 

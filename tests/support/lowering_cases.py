@@ -108,6 +108,12 @@ def channels(h, w):
     )
 
 
+def interleave(h, w):
+    pixels = stage("Y", (h, w, 3), "X[k, i, j] * B[k]")
+    doubled = stage("Z", (h, w, 2), "X[k, i, j]", target="Z[i, 2 * j + k]")
+    return program({"X": (3, h, w), "B": (3,), "Y": (h, w, 3), "Z": (h, f"2 * {w}")}, {}, pixels, doubled)
+
+
 def branching(h, w):
     value = f"T.if_then_else(j <= i or X[i, j] > T.float32(1), L[I[i, j]], T.if_then_else(j + 1 < {w}, X[i, j + 1], @))"
     params = {"X": (h, w), "I": (h, w, "uint8"), "L": (256,), "Y": (h, w)}
@@ -134,7 +140,7 @@ def totals(h, w):
 
 
 PROGRAMS = [matmul, dense, padded_conv, clamped_blur, normalize, resample, transpose, channels, branching]
-PROGRAMS += [checked_gather, scan, totals]
+PROGRAMS += [interleave, checked_gather, scan, totals]
 
 
 def arrays_for(func, sizes, seed=0):

@@ -1,0 +1,194 @@
+"""Hand-written schedules for the programs in benchmarks/workloads, for any vector width and any sizes.
+
+Each takes a function and a target, and returns a schedule: `tir.build(SCHEDULES["matmul"](func, target))`.
+"""
+
+import tir
+
+
+def register_tile(target):
+    """(rows, columns) of float32 accumulators that leave room for one row of the other operand."""
+    lanes = target.vector_bytes // 4
+    return (6, 4 * lanes) if target.registers >= 32 else (6, 2 * lanes)
+
+
+def vectorize_rows(sch, *blocks):
+    for block in blocks:
+        sch.vectorize(sch.get_loops(block)[-1])
+
+
+def inline(sch, *names):
+    for name in names:
+        sch.compute_inline(sch.get_block(name))
+
+
+def tile_product(sch, block, i, j, r, target):
+    """Orders the three innermost loops of a product as: columns of tiles, rows of tiles, terms, one tile."""
+    rows, columns = register_tile(target)
+    i0, i1 = sch.split(i, [None, rows])
+    j0, j1 = sch.split(j, [None, columns])
+    sch.reorder(j0, i0, r, i1, j1)
+    sch.vectorize(j1)
+    return j0, i0
+
+
+def matmul(func, target):
+    """Each task copies a narrow panel of B, which stays in the L2 cache while the rows of A stream past it."""
+    sch = tir.Schedule(func)
+    block = sch.get_block("C")
+    i, j, r = sch.get_loops(block)
+    width, columns = func.params[1].shape[1], register_tile(target)[1]
+    # Panels that the cores cannot share out evenly are each done by all of them, on different rows.
+    even = isinstance(width, int) and width % (columns * target.cores) == 0
+    height = func.params[0].shape[0]
+    band, i = sch.split(i, [1 if even or not isinstance(height, int) else target.cores, None])
+    j0, _ = tile_product(sch, block, i, j, r, target)
+    panel = sch.cache_read(block, 1, "local")
+    sch.compute_at(panel, j0)
+    sch.parallel(sch.fuse(band, j0))
+    return sch
+
+
+def dense_gelu(func, target):
+    """The lanes run over rows of X, so that W, which is far larger, is read in place and only once."""
+    sch = tir.Schedule(func)
+    dot, biased, out = map(sch.get_block, ("dot", "biased", "Y"))
+    packed = sch.cache_read(dot, 0, "global")
+    columns = register_tile(target)[1]
+    sch.transform_layout(packed, ("write", 0), lambda i, r: (i // columns, r, i % columns))
+    sch.transform_block_layout(packed, lambda i, r: (i // columns, r, i % columns))
+    sch.transform_layout(dot, ("write", 0), lambda i, j: (j, i))
+    i, j = sch.get_loops(out)
+    j0, j1 = sch.split(j, [None, 48])
+    sch.reorder(j0, i, j1)
+    sch.compute_at(biased, j0)
+    sch.compute_at(dot, j0)
+    _, i, j, r = sch.get_loops(dot)
+    tile_product(sch, dot, j, i, r, target)
+    vectorize_rows(sch, packed, biased, out)
+    sch.parallel(j0)
+    sch.parallel(sch.get_loops(packed)[0])
+    return sch
+
+
+def attention(func, target):
+    """A few rows of scores at a time go through the softmax and the second product while they are in the L1 cache."""
+    sch = tir.Schedule(func)
+    inline(sch, "scaled")
+    qk, top, weight, mix, total, out = map(sch.get_block, ("qk", "top", "weight", "mix", "total", "Y"))
+    head, i, _ = sch.get_loops(out)
+    i0, _ = sch.split(i, [None, 2 * register_tile(target)[0]])
+    for block in (total, mix, weight, top, qk):
+        sch.compute_at(block, i0)
+    keys = sch.cache_read(qk, 1, "local")
+    sch.compute_at(keys, head)
+    sch.transform_layout(keys, ("write", 0), lambda a, j, r: (a, r, j))
+    sch.reorder(*reversed(sch.get_loops(keys)[-2:]))
+    for block in (qk, mix):
+        tile_product(sch, block, *sch.get_loops(block)[-3:], target)
+    vectorize_rows(sch, keys, weight, out)
+    sch.parallel(head)
+    return sch
+
+
+def conv_relu(func, target):
+    sch = tir.Schedule(func)
+    padded, conv, out = map(sch.get_block, ("padded", "conv", "Y"))
+    lanes = target.vector_bytes // 4
+    pixels, channels = (14, 2 * lanes) if target.registers >= 32 else (4, 2 * lanes)
+    y, x, o = sch.get_loops(out)
+    y0, y1 = sch.split(y, [None, 4])
+    x0, x1 = sch.split(x, [None, pixels])
+    o0, o1 = sch.split(o, [None, channels])
+    sch.reorder(o0, y1, x0, x1, o1)
+    sch.compute_at(conv, x0)
+    x1, o1, *terms = sch.get_loops(conv)[-5:]
+    sch.reorder(*terms, x1, o1)
+    sch.compute_at(padded, y0)
+    vectorize_rows(sch, padded, conv, out)
+    sch.parallel(y0)
+    return sch
+
+
+def depthwise(func, target):
+    """The padding is inlined: lowering takes its tests out of all but the border pixels."""
+    sch = tir.Schedule(func)
+    inline(sch, "padded")
+    conv, out = sch.get_block("conv"), sch.get_block("Y")
+    y, x, o = sch.get_loops(out)
+    x0, x1 = sch.split(x, [None, 4])
+    o0, o1 = sch.split(o, [None, target.vector_bytes // 2])
+    sch.reorder(x0, o0, x1, o1)
+    sch.compute_at(conv, o0)
+    x1, o1, ry, rx = sch.get_loops(conv)[-4:]
+    sch.reorder(ry, rx, x1, o1)
+    vectorize_rows(sch, conv, out)
+    sch.parallel(y)
+    return sch
+
+
+def by_rows(sch, *names):
+    """Computes the stages, last first, within each row of Y. Lowering gives their reductions vector partial sums."""
+    row = sch.get_loops(sch.get_block("Y"))[0]
+    for name in names:
+        sch.compute_at(sch.get_block(name), row)
+    sch.parallel(row)
+    return sch
+
+
+def softmax(func, target):
+    return by_rows(tir.Schedule(func), "total", "weight", "top")
+
+
+def layernorm(func, target):
+    sch = tir.Schedule(func)
+    inline(sch, "centred")
+    return by_rows(sch, "scale", "squares", "total", "residual")
+
+
+def in_tiles(sch, rows, columns, *names):
+    y, x = sch.get_loops(sch.get_block("Y"))
+    y0, y1 = sch.split(y, [None, rows])
+    x0, x1 = sch.split(x, [None, columns])
+    sch.reorder(y0, x0, y1, x1)
+    for name in names:
+        sch.compute_at(sch.get_block(name), x0)
+    sch.parallel(y0)
+    return sch
+
+
+def blur(func, target):
+    sch = tir.Schedule(func)
+    return in_tiles(sch, 32, 256, "blur_x")
+
+
+def harris(func, target):
+    sch = tir.Schedule(func)
+    inline(sch, "gxx", "gyy", "gxy", "sxx", "syy", "sxy")
+    return in_tiles(sch, 16, 256, "gx", "gy")
+
+
+def unsharp(func, target):
+    sch = tir.Schedule(func)
+    inline(sch, "edge", "blur_x")
+    return by_rows(sch, "blur_y")
+
+
+def stencil_chain(func, target):
+    return in_tiles(tir.Schedule(func), 64, 256, *[f"step{n}" for n in range(7, 0, -1)])
+
+
+SCHEDULES = {
+    "matmul": matmul,
+    "matmul_odd": matmul,
+    "dense_gelu": dense_gelu,
+    "attention": attention,
+    "conv_relu": conv_relu,
+    "depthwise": depthwise,
+    "softmax": softmax,
+    "layernorm": layernorm,
+    "blur": blur,
+    "harris": harris,
+    "unsharp": unsharp,
+    "stencil_chain": stencil_chain,
+}
