@@ -62,6 +62,8 @@ def defined(name: str, indices: Sequence[Index], formula: Expr) -> Defined:
     for stray in _by_age(_free_indices(formula).difference(indices)):
         raise ProgramError(f"the axis {stray.name} is used outside a reduction over it")
     if isinstance(formula, Reduction):
+        if any(axis in indices for axis in formula.axes):
+            raise ProgramError("a reduction needs axes from te.reduce_axis, not the indices of its own tensor")
         term, initial = (_reductions_named(part, (*indices, *formula.axes)) for part in (formula.term, formula.initial))
         formula = Reduction(formula.name, formula.op, term, formula.axes, initial)
     else:
