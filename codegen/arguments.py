@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tir.codegen.program import outputs_of
 from tir.ir import build
 from tir.ir.errors import ArgumentError
 from tir.ir.expr import Buffer, Const, Expr, Var
 from tir.ir.index import linear
 from tir.ir.stmt import Func, Scalar, Store
-from tir.ir.visit import loads_in, own_exprs, stored_buffers, substitute, walk
+from tir.ir.visit import loads_in, own_exprs, substitute, walk
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -111,7 +112,7 @@ def _wrong_shape(buffer: Buffer, shape: Shape, sizes: Mapping[str, str]) -> Argu
 
 def results_of(func: Func) -> list[Buffer]:
     """The parameters that the program writes before it reads them, which a caller need not provide."""
-    undecided = {buffer: None for buffer in func.buffers if buffer in stored_buffers(func.root)}
+    undecided = dict.fromkeys(outputs_of(func))
     results = set(undecided)
     for stmt in walk(func.root):
         for load in loads_in(*own_exprs(stmt)):

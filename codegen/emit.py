@@ -43,7 +43,8 @@ class CSource:
     header: str
     flags: tuple[str, ...]  # To compile with. Link with the same, and -lm.
     failures: dict[int, str]  # What each status but 0 means.
-    workspace_parameters: tuple[int, ...] | None  # Positions among the entry's; None if it needs no workspace.
+    size_positions: tuple[int, ...]  # Which of the entry's arguments the workspace function takes.
+    needs_workspace: bool
 
     def __str__(self) -> str:
         return self.source
@@ -91,8 +92,10 @@ class _Kernel:
 
     def files(self) -> CSource:
         positions = tuple(position for position, param in enumerate(self._parameters) if param in self._sizes)
-        workspace = positions if self._plan.offsets else None
-        return CSource(self._name, self._source(), self._header(), self._flags, self._failures(), workspace)
+        uses_workspace = bool(self._plan.offsets)
+        return CSource(
+            self._name, self._source(), self._header(), self._flags, self._failures(), positions, uses_workspace
+        )
 
     def _failures(self) -> dict[int, str]:
         failures = {BAD_SIZE: "a size is below 1, or too large"} if self._func.sizes else {}

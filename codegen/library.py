@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import sys
+import threading
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from tir.codegen import loader
@@ -12,29 +15,57 @@ from tir.codegen.compiler import Compiler
 from tir.codegen.program import Program, function_of, original_of, trailing_sizes
 from tir.codegen.target import Target
 from tir.ir.dtype import DType
-from tir.ir.errors import BuildError
+from tir.ir.errors import ArgumentError, BuildError
 from tir.ir.stmt import Func, Scalar, cached_fact
 
 if TYPE_CHECKING:
     from tir.codegen.emit import CSource
 
 _ENTRY = "tir_kernel"
+_HUGE_PAGE = 2 << 20
+
+
+class _Workspace(threading.local):
+    """One for each thread that calls."""
+
+    size, address = 0, 0
+
+    def grow(self, size: int) -> None:
+        self.size, self._memory = 0, None  # So that the old and the new are never held together.
+        padding = _HUGE_PAGE * (size > _HUGE_PAGE // 8)
+        try:
+            self._memory = mmap.mmap(-1, size + 2 * padding, mmap.MAP_PRIVATE)
+        except (OSError, OverflowError):
+            raise ArgumentError(f"there is no memory for the kernel's temporaries, which need {size:,} bytes") from None
+        self.size, self.address = size, ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        if padding:  # In a huge page, a packed operand spreads evenly over the cache's sets and needs one TLB entry.
+            self.address += -self.address % _HUGE_PAGE
+            with suppress(OSError, AttributeError):  # The system has none.
+                self._memory.madvise(mmap.MADV_HUGEPAGE)
 
 
 class Library:
     def __init__(self, func: Func, handle: ctypes.CDLL, notes: dict[str, Any]) -> None:
         types = [_ctype(param.dtype) if isinstance(param, Scalar) else ctypes.c_void_p for param in func.params]
         types += [ctypes.c_int64] * len(trailing_sizes(func))
-        self._handle, self._failures = handle, notes["failures"]
         self.source: str = notes["source"]
-        self.workspace_parameters: list[int] | None = notes["workspace_parameters"]
-        self.entry, self.workspace_bytes = handle[_ENTRY], handle[f"{_ENTRY}_workspace"]
-        self.entry.argtypes = [*types, ctypes.c_void_p]
-        self.workspace_bytes.argtypes = [types[position] for position in self.workspace_parameters or ()]
-        self.workspace_bytes.restype = ctypes.c_size_t
+        self._handle, self._failures, self._size_positions = handle, notes["failures"], notes["size_positions"]
+        self._workspace = _Workspace() if notes["needs_workspace"] else None
+        self._workspace_bytes, entry = handle[f"{_ENTRY}_workspace"], handle[_ENTRY]
+        self._workspace_bytes.argtypes = [types[position] for position in self._size_positions]
+        self._workspace_bytes.restype = ctypes.c_size_t
+        entry.argtypes = [*types, ctypes.c_void_p]
+        self._entry = loader.guarded(entry, self._size_positions) if notes["openmp"] else entry
 
-    def failure(self, status: int) -> str:
-        return str(self._failures[str(status)])
+    def run(self, *values: int | float) -> None:
+        """`values` are those of the C entry, but for the workspace."""
+        if workspace := self._workspace:
+            # Asked each time, since it depends on how many threads OpenMP would start now.
+            needed = self._workspace_bytes(*[values[position] for position in self._size_positions])
+            if workspace.size < needed:
+                workspace.grow(needed)
+        if status := self._entry(*values, workspace and workspace.address):
+            raise ArgumentError(self._failures[str(status)])
 
 
 def compiled(program: Program, target: Target, fma: bool) -> Library:
@@ -51,7 +82,8 @@ def compiled(program: Program, target: Target, fma: bool) -> Library:
         notes = {
             "source": c.source,
             "failures": {str(status): message for status, message in c.failures.items()},
-            "workspace_parameters": c.workspace_parameters,
+            "size_positions": c.size_positions,
+            "needs_workspace": c.needs_workspace,
             "openmp": "-fopenmp" in c.flags,
         }
         with cache.workshop() as folder:

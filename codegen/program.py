@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Protocol, TypeAlias
 
 from tir.ir.errors import ProgramError
-from tir.ir.expr import Var
-from tir.ir.stmt import Func, Scalar
+from tir.ir.expr import Buffer, Var
+from tir.ir.stmt import Func, Scalar, cached_fact
+from tir.ir.visit import stored_buffers
 
 
 class Scheduled(Protocol):
@@ -31,6 +32,12 @@ def original_of(program: Program) -> Func:
     return program if isinstance(program, Func) else program.original
 
 
+@cached_fact
+def outputs_of(func: Func) -> list[Buffer]:
+    return [buffer for buffer in func.buffers if buffer in stored_buffers(func.root)]
+
+
+@cached_fact
 def trailing_sizes(func: Func) -> list[Var]:
     """The sizes that follow the parameters in the C entry: those that are not parameters themselves."""
     scalars = [param.var for param in func.params if isinstance(param, Scalar)]

@@ -159,18 +159,20 @@ class ExpressionWriter:
         return call("splat", prefix("-", self.code(condition)), of=dtype)
 
     def _ramp(self, expr: Apply) -> Code:
-        (base, step), lanes = expr.args, expr.dtype.lanes
-        exact = expr.dtype.kind == "index"
-        reach = max(-step.lo, step.hi) * lanes
-        dtype = expr.dtype if not exact else _index_type(expr) if reach <= INT32.hi else in_memory(expr.dtype)
+        (base, step), dtype, lanes = expr.args, expr.dtype, expr.dtype.lanes
+        if dtype.kind == "index":
+            dtype = _index_type(expr) if max(-step.lo, step.hi) * lanes <= INT32.hi else in_memory(dtype)
         first, stride = (splat(convert(self.code(arg), dtype.scalar), lanes) for arg in expr.args)
-        if exact and isinstance(step, Const):
-            offsets = operators.vector_literal([lane * step.lo for lane in range(lanes)], dtype)
-            return offsets if base is ZERO else infix(first, "+", offsets, dtype)
-        numbers = convert(operators.vector_literal(list(range(lanes)), INT32.with_lanes(lanes)), dtype)
-        if exact or dtype.is_float:
-            return infix(first, "+", infix(numbers, "*", stride, dtype), dtype)
-        return call("add", first, call("mul", numbers, stride))
+        if dtype.is_integer and isinstance(step, Const):
+            offsets = operators.vector_literal([dtype.wrap(lane * step.lo) for lane in range(lanes)], dtype)
+            if uniform_value(base) == 0:
+                return offsets
+        else:
+            numbers = convert(operators.vector_literal(range(lanes), INT32.with_lanes(lanes)), dtype)
+            offsets = infix(numbers, "*", stride, dtype) if dtype.is_float else call("mul", numbers, stride)
+        if dtype.is_float or expr.dtype.kind == "index":
+            return infix(first, "+", offsets, dtype)
+        return call("add", first, offsets)
 
     def _shuffle(self, expr: Apply) -> Code:
         a, b = expr.args[:2]
