@@ -11,12 +11,12 @@ import pytest
 
 import tir
 from tir.ir import build
-from tir.ir.dtype import INDEX, INT32, dtype_of
+from tir.ir.dtype import BOOL, FLOAT32, INDEX, INT32, INT64, dtype_of
 from tir.ir.expr import Buffer, Const, Op, Var, size_var
 from tir.ir.limits import MAX_SIZE_INT32
 from tir.ir.stmt import Block, For, Func, Let, Storage, Store, loop_var
 from tir.testing.random_programs import random_program
-from tir.testing.random_steps import random_step
+from tir.testing.random_steps import random_schedule
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -47,9 +47,7 @@ def test_samples():
 def test_schedules_and_lowering(seed):
     rng = Random(seed)
     sch = tir.Schedule(random_program(rng), seed=seed)
-    for _ in range(6):
-        with suppress(tir.ScheduleError):
-            random_step(sch, rng)
+    random_schedule(sch, rng, attempts=6)
     assert_round_trips(sch.func)
     seen = {}
     tir.lower(sch, tir.Target("x86-64-v3", cores=2), dump=lambda name, func: seen.setdefault(id(func.root), func))
@@ -57,8 +55,8 @@ def test_schedules_and_lowering(seed):
         assert_round_trips(func)
 
 
-BINARY = [op for op in Op if op.value in ["+", "-", "*", "/", "//", "%", "truncdiv", "truncmod", "min", "max", "<<", ">>", "&", "|", "^", "<", "<=", "==", "!=", "and", "or"]]
-TYPES = [dtype_of(name) for name in ["bool", "int8", "uint16", "int32", "uint32", "int64", "uint64", "index", "float16", "float32", "float64"]]
+BINARY = list(Op)[: list(Op).index(Op.NOT)]
+TYPES = [BOOL, INDEX, INT32, INT64, FLOAT32, *map(dtype_of, ["int8", "uint16", "uint32", "uint64", "float16"])]
 NUMBERS = [0, 1, -1, 2, 7, 255, 2**31 - 1, -(2**31), 2**31, 2**40, 2**63 - 1, 0.1, -0.0, 1e30, float("nan")]
 
 
@@ -71,7 +69,7 @@ def random_expr(rng, leaves, depth):
         lambda: build.cast(rng.choice(TYPES), a),
         lambda: build.unary(rng.choice([Op.NEG, Op.NOT, Op.ABS, Op.EXP]), a),
         lambda: build.select(
-            build.cast(TYPES[0], c), a, build.cast(a.dtype, b), rng.choice([Op.SELECT, Op.IF_THEN_ELSE])
+            build.cast(BOOL, c), a, build.cast(a.dtype, b), rng.choice([Op.SELECT, Op.IF_THEN_ELSE])
         ),
         lambda: build.load(leaves[-1].buffer, [build.address(a)]),
     ]

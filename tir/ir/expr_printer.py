@@ -14,7 +14,7 @@ from tir.ir import build
 from tir.ir.dtype import BOOL, INDEX, INT32, INT64, DType
 from tir.ir.expr import COMPARISONS, Apply, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.spelling import written_type
-from tir.ir.visit import postorder
+from tir.ir.visit import postorder, substitute
 
 _NOT, _COMPARISON, _UNARY, _ATOM = 3, 4, 11, 12
 _PRECEDENCE = {
@@ -52,11 +52,13 @@ class ExprPrinter:
     def __init__(self) -> None:
         self.names: dict[Var | Buffer, str] = {}
         self.types: dict[Var, DType] = {}  # Of index variables, in text.
+        self.as_parsed: dict[Var, Expr] = {}  # Stand-ins for variables to which the parser will give a wider range.
 
     def name(self, named: Var | Buffer) -> str:
         return self.names.get(named, named.name)
 
     def text(self, root: Expr) -> Text:
+        root = substitute(root, self.as_parsed)
         if not root.args:
             return self._node(root, {})
         done: dict[Expr, Text] = {}

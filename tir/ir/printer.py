@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tir.ir.dtype import FLOAT32, INT32, INT64, DType
+from tir.ir.dtype import FLOAT32, INDEX, INT32, INT64, DType
 from tir.ir.expr import TRUE, ZERO, Buffer, Expr, Var
 from tir.ir.expr_printer import ExprPrinter
 from tir.ir.limits import MAX_SIZE_INT32
@@ -32,7 +32,7 @@ from tir.ir.stmt import (
     Store,
     loop_var,
 )
-from tir.ir.visit import read_buffers, write_buffers
+from tir.ir.visit import read_buffers, substitute, write_buffers
 
 _REMAP_LETTERS = {AxisKind.SPATIAL: "S", AxisKind.REDUCE: "R"}
 
@@ -119,6 +119,17 @@ class _Printer(ExprPrinter):
         self.names[named] = self._unused(named.name)
         return self.names[named]
 
+    def _declare_index(self, var: Var, parsed: Expr, dtype: DType) -> str:
+        """`parsed` has the range that the parser will derive for `var`."""
+        name = self._declare(var, dtype)
+        if var.dtype is INDEX and (parsed.lo < var.lo or var.hi < parsed.hi):
+            stand_in = self.as_parsed[var] = Var(name, INDEX, parsed.lo, parsed.hi)
+            self.types[stand_in] = dtype
+        return name
+
+    def _parsed_var(self, owner: For | Axis) -> Var:
+        return loop_var("", substitute(owner.extent, self.as_parsed), substitute(owner.start, self.as_parsed))
+
     def func(self, func: Func) -> None:
         for param in func.params:
             if isinstance(param, Scalar):
@@ -190,8 +201,9 @@ class _Printer(ExprPrinter):
             self._branches(stmt)
         elif isinstance(stmt, Let):
             value = self.text(stmt.value)
+            name = self._declare_index(stmt.var, substitute(stmt.value, self.as_parsed), value.dtype)
             dtype = f"T.{value.dtype}" if exact_value(stmt.value) is None else f"T.wrapping[T.{value.dtype}]"
-            self._line(f"{self._declare(stmt.var, value.dtype)}: {dtype} = {value.text}")
+            self._line(f"{name}: {dtype} = {value.text}")
         elif isinstance(stmt, Allocate):
             self._line(f"{self._declare(stmt.buffer)} = T.decl_buffer({self._buffer_type(stmt.buffer)})")
         else:
@@ -212,7 +224,8 @@ class _Printer(ExprPrinter):
         bounds = [
             self.address(bound) for bound in ((extent,) if start is ZERO else (start, written_end(start, extent)))
         ]
-        self._declare(owner.var, written_type(loop_var("", extent, start), *[bound.dtype for bound in bounds]))
+        parsed = self._parsed_var(owner)
+        self._declare_index(owner.var, parsed, written_type(parsed, *[bound.dtype for bound in bounds]))
         return [bound.text for bound in bounds]
 
     def _loop(self, loop: For) -> None:
@@ -273,7 +286,7 @@ class _Printer(ExprPrinter):
             self._axis(axes[0])
         elif axes:
             loops = [self.text(axis.binding) for axis in axes]
-            names = ", ".join(self._declare(axis.var, loop.dtype) for axis, loop in zip(axes, loops))
+            names = ", ".join(self._declare_index(axis.var, self._parsed_var(axis), loop.dtype) for axis, loop in zip(axes, loops))
             letters = "".join(_REMAP_LETTERS[axis.kind] for axis in axes)
             self._line(f'{names} = T.axis.remap("{letters}", [{", ".join(loop.text for loop in loops)}])')
 

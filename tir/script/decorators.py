@@ -68,22 +68,26 @@ class _Script(_Placeholder):
         return _read(function, visible) if function else lambda decorated: _read(decorated, visible)
 
 
-class Module(dict[str, Func]):
-    """The functions of an `@I.ir_module` class, by name."""
+class Module(Func):
+    """The main function of an `@I.ir_module` class. The class's functions are its items, by name."""
 
-    @property
-    def func(self) -> Func:
-        """The only function, or `main`: a module serves wherever a program is expected."""
-        if len(self) != 1 and "main" not in self:
-            raise ProgramError(f"pick one of the module's functions, as module[name]: {', '.join(self)}")
-        return self.get("main") or next(iter(self.values()))
+    def __getitem__(self, name: str) -> Func:
+        functions: dict[str, Func] = self.facts.get(Module, {})
+        return functions[name]
 
 
 class _Modules:
     def ir_module(self, definition: type | None = None, **options: object) -> Any:
+        """Gives a `Module`, or a dict of the functions if there are several and none is called `main`."""
         if definition is None:
             return self.ir_module
-        return Module({name: value for name, value in vars(definition).items() if isinstance(value, Func)})
+        functions = {name: value for name, value in vars(definition).items() if isinstance(value, Func)}
+        main = next(iter(functions.values())) if len(functions) == 1 else functions.get("main")
+        if main is None:
+            return functions
+        module = Module(main.name, main.params, main.root, main.attrs)
+        module.facts[Module] = functions
+        return module
 
 
 T = _Script()

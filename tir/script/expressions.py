@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 from tir.ir import build
@@ -159,8 +160,8 @@ class ExprReader:
         return _PREFIX[type(node.op)](self.value(node.operand))
 
     def _logical(self, node: ast.BoolOp) -> Expr:
-        join = build.all_of if isinstance(node.op, ast.And) else build.any_of
-        return join([self.read(value, operators.to_condition) for value in node.values])
+        join = partial(build.binary, Op.AND if isinstance(node.op, ast.And) else Op.OR)
+        return reduce(join, [self.read(value, operators.to_condition) for value in node.values])
 
     def _comparison(self, node: ast.Compare) -> Expr:
         values = self.values([node.left, *node.comparators])
@@ -171,7 +172,7 @@ class ExprReader:
             if isinstance(op, ast.Gt | ast.GtE):
                 a, b, self.last_swap = b, a, len(self.loaded)
             links.append(operators.to_expr(infix(_COMPARISONS[type(op)], a, b)))
-        return links[0] if len(links) == 1 else build.all_of(links)
+        return reduce(partial(build.binary, Op.AND), links)
 
     def _conditional(self, node: ast.IfExp) -> Expr:
         return operators.select(Op.IF_THEN_ELSE, *self.values([node.test, node.body, node.orelse]))
