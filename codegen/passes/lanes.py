@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from itertools import groupby
+from math import prod
 
 from tir.analysis.strides import step, stride
 from tir.codegen.passes.nests import (
@@ -39,6 +40,7 @@ from tir.ir.visit import (
 )
 
 _VECTORS_IN_FLIGHT = 4  # Beside a reduction, whose updates would otherwise wait for each other.
+_FEW_TERMS = 16  # The processor overlaps such short reductions by itself.
 _LARGEST_SCRATCH = 1024  # Elements of a temporary of which each lane may get a copy.
 _MARK_DISCOUNT = 0.25  # An unmarked loop takes the lanes from a marked one only if it is this much cheaper.
 
@@ -167,7 +169,7 @@ def _vector_nest(loop: For, lanes: int) -> Body:
     vector = replace(loop, kind=LoopKind.VECTORIZED, annotations={})
     if is_innermost(loop) and not allocated_buffers(loop) and loop.kind is not LoopKind.PARALLEL:
         return (vector,)
-    reduces = any(accumulated(inner) for inner in _loops_in(loop.body))
+    reduces = prod(usual_extent(inner) for inner in _loops_in(loop.body) if accumulated(inner)) > _FEW_TERMS
     several = (reduces and weight(loop) < 64) or (loop.kind is LoopKind.PARALLEL and is_innermost(loop))
     outer, inner = strip_mined(vector, lanes * (_VECTORS_IN_FLIGHT if several else 1))
     if loop.kind is LoopKind.PARALLEL:

@@ -256,13 +256,15 @@ def _partitioned(
         if common and not hoists and not alternates:
             (moving if loop.var in least.vars else fixed).require(least)
             assumed[test] = outcome[1]
+            if test.vars.isdisjoint(each.var for each in (loop, *inner)):
+                fixed.assumed[test] = outcome[1]
     if not assumed or weight(loop) > (_MAX_WEIGHT if is_innermost(loop) else _MAX_WEIGHT // 8):
         return (loop,)
     if not moving.forms:
         fast = Rebuilder(assumed=assumed).stmt(loop)
     elif _can_split(loop, moving):
         granule = lanes_for(loop, target) if loop.kind is LoopKind.VECTORIZED else 1
-        before, middle, after = _split(loop, moving, loop.body, granule)
+        before, middle, after = _split(loop, moving, Rebuilder(assumed=fixed.assumed).body(loop.body), granule)
         if not middle:
             return (loop,)
         fast = before + middle + after

@@ -12,7 +12,7 @@ from tir.ir.dtype import INDEX
 from tir.ir.expr import COMPARISONS, FALSE, ONE, TRUE, ZERO, Apply, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import Linear, at_least_zero, linear, simplify, slack, weighted_sum
 from tir.ir.stmt import Allocate, Body, Check, For, If, Let, LoopKind, Stmt, Store
-from tir.ir.visit import postorder
+from tir.ir.visit import loaded_buffers, postorder, stored_buffers
 
 _RECURSION_DEPTH = 40
 
@@ -199,6 +199,11 @@ def tightened(loop: For) -> Body:
     if not loop.body:
         return ()
     guard = loop.body[0]
+    if isinstance(guard, Check) and loop.var not in guard.condition.vars:
+        if stored_buffers(loop).keys().isdisjoint(loaded_buffers(guard)):
+            rest = tightened(replace(loop, body=loop.body[1:]))
+            return guarded(at_least_zero(linear(loop.extent) - 1), (guard, *rest))
+        return (loop,)
     if len(loop.body) > 1 or not isinstance(guard, If) or not is_guard(guard):
         return (loop,)
     outside, inside, limits = [], [], []

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import combinations
+from itertools import combinations, groupby
 
-from tir.codegen.passes.nests import accumulated, has_loop, on_loops
+from tir.codegen.passes.nests import accumulated, has_loop, on_loops, place, stores
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import INDEX
@@ -44,10 +45,17 @@ def _promoted(body: Body, target: Target) -> Body:
     """Outer stretches go first, so that a value stays in its register for as long as it can."""
     loops = [stmt for stmt in body if isinstance(stmt, For) and stmt.kind is not LoopKind.PARALLEL]
     local = [stmt.buffer for stmt in body if isinstance(stmt, Allocate)]
-    for buffer in dict.fromkeys(local + [buffer for loop in loops for buffer in accumulated(loop)]):
+    updated = [buffer for loop in loops for buffer in accumulated(loop)] + _stored_again(body)
+    for buffer in dict.fromkeys(local + updated):
         if buffer.scope != "register":
             body = _with_registers(body, buffer, target)
     return tuple(map_bodies(stmt, lambda inner: _promoted(inner, target)) if has_loop(stmt) else stmt for stmt in body)
+
+
+def _stored_again(body: Body) -> list[Buffer]:
+    """The buffers of which code outside any loop stores one element twice, as an unrolled reduction does."""
+    counts = Counter(place(store) for stmt in body if not has_loop(stmt) for store in stores(stmt))
+    return [at.buffer for at, count in counts.items() if count > 1]
 
 
 def _uses(stmt: Stmt, buffer: Buffer) -> bool:
@@ -65,10 +73,19 @@ def _with_registers(body: Body, buffer: Buffer, target: Target) -> Body:
     result: list[Stmt] = []
     done = 0
     for first, last in _stretches(body, buffer, users, target):
-        result += body[done:first]
+        result += _promoted_runs(body[done:first], buffer, target)
         stretch, done = body[first : last + 1], last + 1
         result += _promoted_stretch(stretch, buffer, target)
-    return (*result, *body[done:])
+    return (*result, *_promoted_runs(body[done:], buffer, target))
+
+
+def _promoted_runs(body: Body, buffer: Buffer, target: Target) -> Body:
+    result: list[Stmt] = []
+    for _, statements in groupby(body, key=has_loop):
+        run = tuple(statements)
+        slots = _slots(run, buffer, target) if buffer in _stored_again(run) else None
+        result += _rewritten(run, buffer, slots, False) if slots and _all_valid(slots) else run
+    return tuple(result)
 
 
 def _starts_threads(stmt: Stmt) -> bool:
