@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tir.postproc.base import Postproc
 from tir.postproc.disallow_dynamic_loop import DisallowDynamicLoop
+from tir.postproc.layout import RewriteLayout
 from tir.postproc.parallel_vectorize_unroll import RewriteParallelVectorizeUnroll
 from tir.postproc.reduction_block import RewriteReductionBlock
 from tir.schedule.schedule import Schedule
@@ -14,12 +15,13 @@ __all__ = [
     "DEFAULTS",
     "DisallowDynamicLoop",
     "Postproc",
+    "RewriteLayout",
     "RewriteParallelVectorizeUnroll",
     "RewriteReductionBlock",
     "apply",
 ]
 
-DEFAULTS: list[Postproc] = [RewriteParallelVectorizeUnroll(), RewriteReductionBlock()]
+DEFAULTS: list[Postproc] = [RewriteParallelVectorizeUnroll(), RewriteReductionBlock(), RewriteLayout()]
 
 
 class _InTurn(Postproc):

@@ -3,7 +3,6 @@
 import json
 import pickle
 import tomllib
-from contextlib import suppress
 from pathlib import Path
 from random import Random
 

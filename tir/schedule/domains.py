@@ -75,8 +75,12 @@ def _through_layout(indices: list[Linear], box: list[Interval], axes: list[Var])
 
 
 def nest_over(block: Block, domain: Domain, target: Site[For], keep_units: bool) -> Stmt:
+    """`nest_given`, for a place directly in the loop `target`."""
+    return nest_given(block, domain, target.context.in_loop(target.node).guards, keep_units)
+
+
+def nest_given(block: Block, domain: Domain, given: Sequence[Expr], keep_units: bool = True) -> Stmt:
     """The block under a loop `ax<n>` for each axis, with a predicate where the domain sticks out of the axis's."""
-    given = target.context.in_loop(target.node).guards
     loops: list[For] = []
     axes = []
     conditions: list[Expr] = []

@@ -11,9 +11,9 @@ from tir.ir.errors import ScheduleError
 from tir.ir.expr import TRUE, Buffer, Expr, Var
 from tir.ir.index import linear, simplify
 from tir.ir.limits import MAX_LOOP_DEPTH
-from tir.ir.stmt import AxisKind, Block, Body, For, Func, If, Stmt
+from tir.ir.stmt import AxisKind, Block, BlockId, Body, For, Func, If, Stmt
 from tir.ir.visit import children, free_vars, map_bodies, map_own_exprs, substitute, transform
-from tir.schedule.site import Site, child_blocks
+from tir.schedule.site import Site, child_blocks, find_block
 
 
 def nest(loops: Sequence[For], body: Body) -> Body:
@@ -40,10 +40,26 @@ def rebind(body: Body, values: Mapping[Var, Expr], keep_units: bool = True) -> B
         for stmt in stmts:
             if not isinstance(stmt, Block) or any(not replaced.isdisjoint(free_vars(s)) for s in children(stmt)):
                 stmt = map_bodies(stmt, visit)
-            result.append(map_own_exprs(stmt, change))
+            new = map_own_exprs(stmt, change)
+            if keep_units and isinstance(stmt, Block) and isinstance(new, Block):
+                new = _with_lost_units(stmt, new, values)
+            result.append(new)
         return tuple(result)
 
     return visit(body)
+
+
+def _with_lost_units(old: Block, new: Block, values: Mapping[Var, Expr]) -> Block:
+    """A unit loop that simplifying took out of every binding goes back into one, so that it keeps its type."""
+    axes = list(new.axes)
+    for var, value in values.items():
+        units = [unit for unit in value.vars if unit.lo == unit.hi == 0]
+        users = [n for n, axis in enumerate(old.axes) if var in axis.binding.vars] if units else []
+        for unit in sorted(units, key=lambda unit: unit.rank):
+            if users and not any(unit in axis.binding.vars for axis in axes):
+                axis = axes[users[-1]]
+                axes[users[-1]] = replace(axis, binding=(linear(axis.binding) + linear(unit)).expr)
+    return new if axes == list(new.axes) else replace(new, axes=tuple(axes))
 
 
 def guard(body: Body, condition: Expr) -> Body:
@@ -78,6 +94,11 @@ def move_storage_level(body: Body, old: Var, new: Var) -> Body:
         return None
 
     return transform(body, rule)
+
+
+def with_allocation(func: Func, scope: BlockId, *buffers: Buffer) -> Func:
+    site = find_block(func, scope)
+    return site.replaced(replace(site.node, allocs=(*site.node.allocs, *buffers)))
 
 
 def without_allocation(func: Func, buffer: Buffer) -> Func:

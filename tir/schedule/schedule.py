@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tir.ir.stmt import Func
-from tir.schedule import decompose, inlining, kinds, loops, placement, queries, sampling
+from tir.schedule import caches, decompose, inlining, kinds, layout, loops, placement, queries, rfactor, sampling
 from tir.schedule.site import find
 from tir.schedule.state import ScheduleState, primitive
 from tir.schedule.step import Handle, IntRef
@@ -89,4 +89,9 @@ class Schedule(ScheduleState):
     compute_inline = primitive(inlining.compute_inline)
     reverse_compute_inline = primitive(inlining.reverse_compute_inline)
 
+    cache_read = primitive(caches.cache_read)
+    cache_write = primitive(caches.cache_write)
+    transform_layout = primitive(layout.transform_layout, keeps_marks=True)
+
     decompose_reduction = primitive(decompose.decompose_reduction)
+    rfactor = primitive(rfactor.rfactor)

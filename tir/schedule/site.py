@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Generic, TypeVar
 
-from tir.analysis.accesses import Context
+from tir.analysis.accesses import Access, Context
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import Var
 from tir.ir.stmt import Block, BlockId, Body, For, Func, If, Stmt, cached_fact
@@ -55,6 +55,15 @@ class Site(Generic[Node]):
         for stmt in self.func.root.body[: self.func.root.body.index(path[0])] if self.ancestors else ():
             context = context.after(stmt)
         return context.at(path)
+
+    @cached_property
+    def position(self) -> tuple[int, ...]:
+        """The child numbers from the root down. The positions of the accesses inside it begin with these."""
+        path: Body = (*self.ancestors, self.node)
+        return tuple(children(parent).index(child) for parent, child in zip(path, path[1:]))
+
+    def holds(self, access: Access) -> bool:
+        return access.position[: len(self.position)] == self.position
 
     def replaced(self, *stmts: Stmt) -> Func:
         """The function with `stmts` in place of this one."""
@@ -128,6 +137,13 @@ def find_loop(func: Func, loop: LoopRef | Var) -> Site[For]:
     if path is None or not isinstance(node := path[-1], For):
         raise ScheduleError(f"loop {var.name} no longer exists: an earlier step replaced it")
     return Site(func, path[:-1], node)
+
+
+def site_at(func: Func, position: Iterable[int]) -> Site[Stmt]:
+    path: list[Stmt] = [func.root]
+    for number in position:
+        path.append(children(path[-1])[number])
+    return Site(func, tuple(path[:-1]), path[-1])
 
 
 def find(func: Func, handle: BlockRef | LoopRef) -> Site[Block | For]:

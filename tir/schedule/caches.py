@@ -1,0 +1,240 @@
+"""Primitives that put a copy between a block and one of its buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tir.analysis.accesses import Access, accesses, accesses_in, reads, shared_depth, writes
+from tir.analysis.answers import PROVED, all_proved
+from tir.analysis.dependences import stays_before
+from tir.analysis.regions import Interval, bounding_box
+from tir.analysis.sources import covered, includes, touches
+from tir.analysis.stages import own_nest
+from tir.ir import build
+from tir.ir.errors import ScheduleError
+from tir.ir.expr import Buffer, Load
+from tir.ir.index import linear, simplify
+from tir.ir.stmt import Axis, AxisKind, Block, BlockId, Func, If, Stmt, Store, loop_var
+from tir.ir.visit import allocated_buffers, children, redirect, transform
+from tir.schedule.buffers import buffer_at, scope_name
+from tir.schedule.domains import nest_given
+from tir.schedule.edits import require_room, with_allocation
+from tir.schedule.refusal import listed, require
+from tir.schedule.site import Site, child_blocks, find_block, site_at
+from tir.schedule.state import Noted
+from tir.schedule.step import BlockRef
+
+
+def cache_read(
+    func: Func,
+    block: BlockRef,
+    read_buffer_index: int | str | Buffer,
+    storage_scope: str,
+    consumer_blocks: Sequence[BlockRef] | None = None,
+) -> tuple[Func, Noted]:
+    """Copies a buffer that the block reads into a new one, which its readers, or else `consumer_blocks`, then use."""
+    site = find_block(func, block)
+    buffer, number = buffer_at(site.node, "read", read_buffer_index)
+    action = f"cache {buffer.name} for block {site.node.name}"
+    scope, group = _scope_and_accesses(site, buffer, action)
+    readers = _consumers(site, consumer_blocks, action)
+    first = min([reader.position for reader in readers] or [site.position])
+    earlier = [access for access in group if access.is_write and access.position < first]
+    later = [access for access in group if access.is_write and access.position > first]
+    if not readers:
+        # Blocks on the far side of another write need other values, and so keep to the buffer.
+        since, until = earlier[-1].position if earlier else (), later[0].position if later else None
+        between = [a for a in group if a.position > since and (until is None or a.position < until)]
+        owners = {a.context.blocks[len(_blocks_around(site))].id for a in between if _in_child_block(a, site)}
+        readers = [find_block(func, b.id) for b in child_blocks(children(scope.node)) if b.id in owners | {block.id}]
+        readers = [r for r in readers if r.node is site.node or not any(map(r.holds, later))]
+    wanted = [access for access in group if not access.is_write and any(reader.holds(access) for reader in readers)]
+    gap = _Gap.between(earlier[-1], [reader.position for reader in readers], scope) if earlier else _Gap.first(scope)
+    for read in wanted:
+        depth = min(gap.depth, shared_depth(read, earlier[-1])) if earlier else gap.depth
+        behind = [w for w in group if w.is_write and w.position >= gap.position and shared_depth(w, read) >= depth]
+        require(stays_before([read], behind, depth), f"{action}, as the copy would be out of date")
+
+    cache = _cache_of(buffer, storage_scope)
+    made = [write for write in earlier if gap.parent.holds(write)]
+    near = [read for read in wanted if gap.parent.holds(read)]
+    changed = _redirected(func, readers, buffer, cache, stores=False)
+    # TVM copies what was just written, or all of an input. That is too little if the readers need more.
+    for touched in (made, made + near) if made else (near if scope.ancestors else [],):
+        after, copy = gap.filled(changed, _copy_nest(buffer, cache, cache.name, gap, touched), cache)
+        fill = writes(after, cache)
+        answer = all_proved(covered(read, fill, shared_depth(read, *fill)) for read in reads(after, cache))
+        if answer is PROVED:
+            break
+    require(answer, action)
+    return after, Noted(BlockRef(copy), {"read_buffer_index": number, "consumer_blocks": list(consumer_blocks or ())})
+
+
+def cache_write(
+    func: Func,
+    block: BlockRef,
+    write_buffer_index: int | str | Buffer,
+    storage_scope: str,
+    consumer_blocks: Sequence[BlockRef] | None = None,
+) -> tuple[Func, Noted]:
+    """Makes the block write a new buffer, which a new block copies back. `consumer_blocks` read the new one."""
+    site = find_block(func, block)
+    buffer, number = buffer_at(site.node, "write", write_buffer_index)
+    action = f"cache {buffer.name} for block {site.node.name}"
+    scope, group = _scope_and_accesses(site, buffer, action)
+    readers = [reader for reader in _consumers(site, consumer_blocks, action) if reader.node is not site.node]
+    own = [access for access in group if access.is_write and site.holds(access)]
+    if not own:
+        raise ScheduleError(f"cannot {action}: it never writes it")
+    moved = [a for a in group if site.holds(a) or (not a.is_write and any(reader.holds(a) for reader in readers))]
+    others = [access for access in group if access not in moved]
+    gap = _Gap.between(own[-1], [access.position for access in others], scope)
+    # With a second writer, the cache and the buffer agree only from the block's own write to the copy.
+    rivals = [access for access in others if access.is_write]
+    depth = gap.depth if rivals else scope.depth
+    wanted = [access for access in moved if not access.is_write]
+    require(all_proved(covered(read, own, depth) for read in wanted), f"{action}, as the cache starts out empty")
+    behind = [write for write in rivals if write.position > site.position]
+    require(stays_before([read for read in wanted if not site.holds(read)], behind, depth), action)
+
+    cache = _cache_of(buffer, storage_scope)
+    changed = _redirected(_redirected(func, [site], buffer, cache, stores=True), readers, buffer, cache, stores=False)
+    for exactly in (False, True):
+        after, copy = gap.filled(changed, _copy_nest(cache, buffer, cache.name, gap, own, exactly), cache)
+        sources, place = writes(after, cache), find_block(after, copy)
+        copied = [read for read in reads(after, cache) if place.holds(read)]
+        answer = all_proved(covered(read, sources, gap.depth) for read in copied)
+        if answer is PROVED:
+            break
+    require(answer, f"{action}, as the copy would go beyond what the block writes")
+    if not copied:
+        raise ScheduleError(f"cannot {action}: what it writes is not a region that can be copied")
+    require(all_proved(includes(copied[0], write, gap.depth) for write in sources), action)
+    return after, Noted(BlockRef(copy), {"write_buffer_index": number, "consumer_blocks": list(consumer_blocks or ())})
+
+
+@dataclass(frozen=True)
+class _Gap:
+    """A place for a new statement: before or after `beside`."""
+
+    scope: Site[Block]
+    beside: Site[Stmt]
+    before: bool
+
+    @staticmethod
+    def first(scope: Site[Block]) -> _Gap:
+        return _Gap(scope, site_at(scope.func, (*scope.position, len(scope.node.init))), True)
+
+    @staticmethod
+    def between(write: Access, users: Sequence[tuple[int, ...]], scope: Site[Block]) -> _Gap:
+        """After `write`, in the innermost body that it shares with one of the positions `users`, and before them."""
+        level = max([_common_length(write.position, user) for user in users], default=len(scope.position))
+        here = site_at(scope.func, write.position[: level + 1])
+        parent, at = here.ancestors[-1], here.position[-1]
+        # The two sides of a branch, and a block's init and body, are numbered as one list.
+        split = len(parent.body) if isinstance(parent, If) else len(parent.init) if isinstance(parent, Block) else 0
+        end = split if at < split else len(children(parent))
+        next_use = [u[level] for u in users if _common_length(write.position, u) == level and at < u[level] < end]
+        beside = site_at(scope.func, (*here.position[:-1], min(next_use, default=end - 1)))
+        return _Gap(scope, beside, bool(next_use))
+
+    @property
+    def parent(self) -> Site[Stmt]:
+        return self.beside.parent
+
+    @property
+    def depth(self) -> int:
+        return self.beside.depth
+
+    @property
+    def position(self) -> tuple[int, ...]:
+        """What follows the gap has at least this position."""
+        *outer, last = self.beside.position
+        return (*outer, last + (not self.before))
+
+    def filled(self, func: Func, nest: Stmt, cache: Buffer) -> tuple[Func, BlockId]:
+        require_room(self.beside, len(cache.dims))
+        site = site_at(func, self.beside.position)
+        func = site.replaced(*((nest, site.node) if self.before else (site.node, nest)))
+        return with_allocation(func, self.scope.node.id, cache), child_blocks([nest])[0].id
+
+
+def _common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    return next((n for n, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)) - 1)
+
+
+def _blocks_around(site: Site[Block]) -> list[Block]:
+    return [stmt for stmt in site.ancestors[1:] if isinstance(stmt, Block)]
+
+
+def _in_child_block(access: Access, sibling: Site[Block]) -> bool:
+    return len(access.context.blocks) > len(_blocks_around(sibling))
+
+
+def _scope_and_accesses(site: Site[Block], buffer: Buffer, action: str) -> tuple[Site[Block], list[Access]]:
+    scope = site.scope
+    if any(buffer in allocated_buffers(stmt) for stmt in children(scope.node)) or any(
+        buffer is getattr(stmt, "buffer", None) and not isinstance(stmt, Store) for stmt in children(scope.node)
+    ):
+        raise ScheduleError(f"cannot {action}: it is allocated by a statement, not by a block")
+    if site.position[len(scope.position)] < len(scope.node.init):
+        raise ScheduleError(f"cannot {action}: the block is in an init")
+    return scope, [access for access in accesses(site.func, buffer) if scope.holds(access)]
+
+
+def _consumers(site: Site[Block], blocks: Sequence[BlockRef] | None, action: str) -> list[Site[Block]]:
+    found = [find_block(site.func, block) for block in listed(blocks or (), "consumer_blocks")]
+    for other in found:
+        if not other.ancestors or site.scope.node not in other.ancestors:
+            raise ScheduleError(f"cannot {action}: block {other.node.name} is outside its scope")
+    return found
+
+
+def _cache_of(buffer: Buffer, storage_scope: str) -> Buffer:
+    return Buffer(f"{buffer.name}_{scope_name(storage_scope)}", buffer.dims, buffer.dtype, storage_scope)
+
+
+def _redirected(func: Func, blocks: Sequence[Site[Block]], old: Buffer, new: Buffer, stores: bool) -> Func:
+    for block in blocks:
+        site = find_block(func, block.node.id)
+        func = site.replaced(*redirect((site.node,), old, new, stores=stores))
+    return func
+
+
+def copy_block(source: Buffer, target: Buffer, name: str) -> Block:
+    """Copies one element. Each axis is bound to itself until the block is given loops."""
+    indices = tuple(loop_var(f"v{n}", dim) for n, dim in enumerate(source.dims))
+    axes = tuple(Axis(var, AxisKind.SPATIAL, dim, var) for var, dim in zip(indices, source.dims))
+    return Block(name, axes, (Store(target, indices, Load(source, indices)),))
+
+
+def _copy_nest(
+    source: Buffer, target: Buffer, name: str, gap: _Gap, touched: Sequence[Access], exactly: bool = False
+) -> Stmt:
+    """Copies the box around `touched`, or everything if there are none; with `exactly`, only what they touch."""
+    block, depth = copy_block(source, target, name), gap.depth
+    if gap.scope.ancestors and touched:
+        # Inside a block, bounds are written in its axes, so that it can still be moved.
+        stmts = {access.stmt for access in touched}
+        inner = accesses_in(own_nest(gap.scope.node), touched[0].buffer)
+        touched = [a for a in inner if a.stmt in stmts and a.is_write in {b.is_write for b in touched}]
+        depth += len(gap.scope.node.axes) - gap.scope.depth
+    box = _box(touched, depth) if touched else []
+    nest = nest_given(block, {axis.var: side for axis, side in zip(block.axes, box)}, gap.beside.context.guards)
+    if not exactly or any(access.data or not access.context.certain for access in touched):
+        return nest
+
+    def trimmed(stmt: Stmt) -> Stmt | None:
+        if not isinstance(stmt, Block):
+            return None
+        element = [linear(axis.binding) for axis in stmt.axes]
+        written = build.any_of(touches(access, depth, element) for access in touched)
+        return replace(stmt, predicate=simplify(build.all_of([stmt.predicate, written])))
+
+    return transform((nest,), trimmed)[0]
+
+
+def _box(touched: Sequence[Access], depth: int) -> list[Interval]:
+    box = bounding_box(touched, depth, guarded=True)
+    return [Interval(side.lo.without_units(), side.hi.without_units()) for side in box]
