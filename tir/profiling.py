@@ -21,7 +21,7 @@ from tir.codegen.library import Library
 from tir.codegen.program import trailing_sizes
 from tir.codegen.target import Target
 from tir.ir.dtype import INT32
-from tir.ir.errors import ArgumentError, BuildError
+from tir.ir.errors import BuildError
 from tir.ir.expr import Buffer, Const, Var
 from tir.ir.stmt import Body, For, Func, LoopKind, Stmt, Store
 from tir.ir.visit import map_bodies, stored_buffers, transform
@@ -66,14 +66,9 @@ def time_shares(
         for param, copy in zip(lowered.params, copies)
     ]
     values += [note.ctypes.data, *[sizes[size] for size in trailing_sizes(lowered)]]
-    workspace = np.zeros(library.workspace_bytes(*[values[n] for n in library.workspace_parameters or ()]), np.uint8)
     outputs = [copy for param, copy in zip(lowered.params, copies) if param in stored_buffers(lowered.root)]
     samples: Counter[int] = Counter()
     done = threading.Event()
-
-    def run() -> None:
-        if status := library.entry(*values, workspace.ctypes.data):
-            raise ArgumentError(library.failure(status))
 
     def sample() -> None:
         while not done.wait(_SAMPLE_SECONDS):
@@ -82,7 +77,7 @@ def time_shares(
     sampler = threading.Thread(target=sample)
     sampler.start()
     try:
-        run_times(run, outputs, seconds)
+        run_times(lambda: library.run(*values), outputs, seconds)
     finally:
         done.set()
         sampler.join()
@@ -118,10 +113,8 @@ def _noting_stages(lowered: Func, numbers: Mapping[Buffer, int]) -> Func:
 def _compiled(func: Func, target: Target) -> Library:
     c, compiler = emit_lowered(func, "tir_kernel", target), Compiler.find()
     # Otherwise the compiler drops every note but the last.
-    source = re.sub(rf"int32_t \*(restrict )?{_NOTE.name}\b", rf"volatile int32_t *{_NOTE.name}", c.source)
+    source = re.sub(rf"int32_t \*(restrict )?{_NOTE.name}\b", f"volatile int32_t *{_NOTE.name}", c.source)
     with Cache().workshop() as folder:
-        handle = loader.load(compiler.shared_library(source, c.flags, folder), compiler.identity, "-fopenmp" in c.flags)
+        handle = loader.load(compiler.shared_library(source, c.flags, folder), compiler.identity, uses_openmp=False)
     failures = {str(status): message for status, message in c.failures.items()}
-    return Library(
-        func, handle, {"source": source, "failures": failures, "workspace_parameters": c.workspace_parameters}
-    )
+    return Library(func, handle, {**vars(c), "failures": failures, "openmp": False})

@@ -81,7 +81,7 @@ def _with_registers(body: Body, buffer: Buffer, target: Target) -> Body:
 
 def _promoted_runs(body: Body, buffer: Buffer, target: Target) -> Body:
     result: list[Stmt] = []
-    for _, statements in groupby(body, key=has_loop):
+    for _, statements in groupby(body, key=lambda s: has_loop(s) or (isinstance(s, Allocate) and s.buffer is buffer)):
         run = tuple(statements)
         slots = _slots(run, buffer, target) if buffer in _stored_again(run) else None
         result += _rewritten(run, buffer, slots, False) if slots and _all_valid(slots) else run

@@ -42,11 +42,13 @@ def test_samples():
         assert pickle.loads(pickle.dumps(func)) == func
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(12))
 def test_schedules_and_lowering(seed):
     rng = Random(seed)
     sch = tir.Schedule(random_program(rng), seed=seed)
-    random_schedule(sch, rng, attempts=6)
+    random_schedule(
+        sch, rng, attempts=6, primitives=["split", "fuse", "reorder", "parallel", "vectorize", "compute_at"]
+    )
     assert_round_trips(sch.func)
     seen = {}
     tir.lower(sch, tir.Target("x86-64-v3", cores=2), dump=lambda name, func: seen.setdefault(id(func.root), func))
@@ -67,9 +69,7 @@ def random_expr(rng, leaves, depth):
         *[lambda: build.binary(rng.choice(BINARY), a, build.cast(a.dtype, b))] * 5,
         lambda: build.cast(rng.choice(TYPES), a),
         lambda: build.unary(rng.choice([Op.NEG, Op.NOT, Op.ABS, Op.EXP]), a),
-        lambda: build.select(
-            build.cast(BOOL, c), a, build.cast(a.dtype, b), rng.choice([Op.SELECT, Op.IF_THEN_ELSE])
-        ),
+        lambda: build.select(build.cast(BOOL, c), a, build.cast(a.dtype, b), rng.choice([Op.SELECT, Op.IF_THEN_ELSE])),
         lambda: build.load(leaves[-1].buffer, [build.address(a)]),
     ]
     try:

@@ -286,7 +286,9 @@ class _Printer(ExprPrinter):
             self._axis(axes[0])
         elif axes:
             loops = [self.text(axis.binding) for axis in axes]
-            names = ", ".join(self._declare_index(axis.var, self._parsed_var(axis), loop.dtype) for axis, loop in zip(axes, loops))
+            names = ", ".join(
+                self._declare_index(axis.var, self._parsed_var(axis), loop.dtype) for axis, loop in zip(axes, loops)
+            )
             letters = "".join(_REMAP_LETTERS[axis.kind] for axis in axes)
             self._line(f'{names} = T.axis.remap("{letters}", [{", ".join(loop.text for loop in loops)}])')
 

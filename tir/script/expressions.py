@@ -161,7 +161,7 @@ class ExprReader:
 
     def _logical(self, node: ast.BoolOp) -> Expr:
         join = partial(build.binary, Op.AND if isinstance(node.op, ast.And) else Op.OR)
-        return reduce(join, [self.read(value, operators.to_condition) for value in node.values])
+        return reduce(join, map(operators.to_condition, self.values(node.values)))
 
     def _comparison(self, node: ast.Compare) -> Expr:
         values = self.values([node.left, *node.comparators])
