@@ -12,6 +12,12 @@ from tir.ir.expr import TRUE, Buffer, Expr, Load
 from tir.ir.stmt import Allocate, Block, Body, Check, For, Func, Stmt, Store, loop_var
 from tir.ir.visit import loads_in, map_bodies
 
+_OUT_OF_BOUNDS = "is out of bounds"
+
+
+def is_bounds_check(stmt: Stmt) -> bool:
+    return isinstance(stmt, Check) and stmt.message.endswith(_OUT_OF_BOUNDS)
+
 
 def insert_checks(func: Func, target: Target) -> Func:
     obligations = verify_program(func)
@@ -69,7 +75,7 @@ def _check(node: Load | Store, conditions: tuple[Expr, ...]) -> Check:
         if index.lo < 0 or index.hi >= dim.lo:
             within = build.all_of([within, build.le(0, index), build.lt(index, dim)])
     condition = _in_every_lane(build.any_of([*map(build.negate, conditions), within]))
-    return Check(condition, f"an index of {node.buffer.name} is out of bounds")
+    return Check(condition, f"an index of {node.buffer.name} {_OUT_OF_BOUNDS}")
 
 
 def _in_every_lane(condition: Expr) -> Expr:

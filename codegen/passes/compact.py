@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tir.analysis.accesses import Access, accesses, depends_on_data, shared_depth
+from tir.analysis.accesses import Access, accesses, depends_on_data
 from tir.analysis.answers import PROVED
 from tir.analysis.bounds import holds, upper_bound
 from tir.analysis.regions import Interval, bounding_box
 from tir.analysis.sources import self_contained
+from tir.codegen.passes.checks import is_bounds_check
 from tir.codegen.passes.nests import full_extent, with_body
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.expr import ZERO, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import Linear, at_least_zero, constant, linear
-from tir.ir.stmt import Allocate, Block, Check, For, Func, Stmt, Store
-from tir.ir.visit import allocated_buffers, map_own_exprs, rewrite, transform, walk
+from tir.ir.stmt import Allocate, Block, For, Func, Stmt, Store
+from tir.ir.visit import allocated_buffers, children, loads_in, map_own_exprs, own_exprs, rewrite, transform, walk
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,12 @@ def compact_buffers(func: Func, target: Target) -> Func:
     temporaries = [buffer for stmt in statements if isinstance(stmt, Block) for buffer in stmt.allocs]
     # After a failed check the results do not count, so the proofs may take each check to pass.
     unchecked = func
-    if any(isinstance(stmt, Check) for stmt in statements):
-        unchecked = with_body(func, transform(func.root.body, lambda stmt: () if isinstance(stmt, Check) else None))
-    plans = {b: plan for b in temporaries if (plan := _placement(b, accesses(unchecked, b), func.sizes))}
+    if any(map(is_bounds_check, statements)):
+        unchecked = with_body(func, transform(func.root.body, lambda stmt: () if is_bounds_check(stmt) else None))
+    around: dict[Buffer, tuple[Var, ...]] = {}
+    _note_loops_around(func.root, (), around)
+    sizes, used = func.sizes, [buffer for buffer in temporaries if buffer in around]
+    plans = {b: plan for b in used if (plan := _placement(b, accesses(unchecked, b), len(around[b]), sizes))}
     if not plans:
         return func
     homes: dict[Var | None, list[Stmt]] = {}
@@ -63,12 +67,20 @@ def compact_buffers(func: Func, target: Target) -> Func:
     return replace(func, root=root)
 
 
-def _placement(buffer: Buffer, group: list[Access], sizes: list[Var]) -> _Placement | None:
+def _note_loops_around(stmt: Stmt, loops: tuple[Var, ...], around: dict[Buffer, tuple[Var, ...]]) -> None:
+    """Finds the loops that hold every mention of each buffer, even one in code that can never run."""
+    mentioned = [load.buffer for load in loads_in(*own_exprs(stmt))]
+    for buffer in mentioned + ([stmt.buffer] if isinstance(stmt, Store) else []):
+        around[buffer] = tuple(var for var, other in zip(loops, around.get(buffer, loops)) if var is other)
+    for child in children(stmt):
+        _note_loops_around(child, (*loops, stmt.var) if isinstance(stmt, For) else loops, around)
+
+
+def _placement(buffer: Buffer, group: list[Access], depth: int, sizes: list[Var]) -> _Placement | None:
     if not any(access.is_write for access in group):
         return None
     loops = group[0].loops
     declared = sum(buffer in allocated_buffers(loop) for loop in loops)
-    depth = shared_depth(*group)
     while depth > declared and not _is_private(group, depth):
         depth -= 1
     # Where a temporary is private, what is read lies within what is written.

@@ -196,3 +196,17 @@ def results(program, arrays):
     copies = [array.copy() for array in arrays]
     tir.interpret(program, *copies)
     return copies
+
+
+def assert_every_pass_is_right(program, target, arrays):
+    seen = [getattr(program, "func", program)]
+    expected = results(getattr(program, "original", program), arrays)
+
+    def check(name, func):
+        if func is not seen[-1]:
+            seen.append(func)
+            parsed = tir.parse(func.script())
+            assert parsed == func, f"the output of {name} parses to another program"
+            np.testing.assert_equal(results(parsed, arrays), expected, f"after {name}")
+
+    tir.lower(program, target, dump=check)
