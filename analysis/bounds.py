@@ -58,6 +58,13 @@ def _nonnegative(goal: Linear, facts: list[Linear], depth: int, steps: list[int]
     steps[0] -= 1
     if depth == 0 or steps[0] < 0 or goal.hi < 0:
         return False
+    for atom, c in goal.terms.items():
+        if abs(c) == 1 and build.is_op(atom, Op.FLOORDIV) and atom.args[1].vars and atom.args[1].lo > 0:
+            # A quotient by a size is compared by multiplying out, as `x // n < m` exactly when `x < m * n`.
+            dividend, divisor, rest = *map(linear, atom.args), goal - linear(atom) * c
+            cleared = dividend + product(rest, divisor) if c > 0 else product(rest + 1, divisor) - dividend - 1
+            if _nonnegative(cleared, facts, depth, steps):
+                return True
     options = []
     for atom, c in goal.terms.items():
         for fact in (*facts, *_axioms(atom)):

@@ -15,7 +15,8 @@ from tir.ir.index import Linear, digit_of, linear, simplify
 from tir.ir.visit import postorder
 
 _SPELLING = {Op.LT: "<", Op.LE: "<=", Op.EQ: "=", Op.NE: "distinct", Op.AND: "and", Op.OR: "or", Op.NOT: "not"}
-_RING = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*"}
+_RING = {Op.ADD: "+", Op.SUB: "-"}
+_MAX_CASES = 16
 
 
 def _number(value: int) -> str:
@@ -39,6 +40,7 @@ class Scope:
         self.asserted: list[str] = []
         self.names: dict[Var, str] = {}
         self.exact = True  # False once something was replaced by any value in its range.
+        self.linear = True  # False once two unknowns are multiplied.
         self._encoded: dict[Expr, str] = {}
         self._digits: dict[tuple[Expr, tuple[int, ...]], list[str]] = {}
         self._cuts: dict[Expr, list[list[int]]] = {}
@@ -131,6 +133,8 @@ class Scope:
             return f"(ite {args[0]} 1 0)" if on_bools else self._wrapped(args[0], expr)
         if on_bools:
             return None
+        if op is Op.MUL:
+            return self._wrapped(self._product(*zip(expr.args, args)), expr)
         if op in _RING:
             return self._wrapped(f"({_RING[op]} {' '.join(args)})", expr)
         if op is Op.MIN or op is Op.MAX:
@@ -148,8 +152,20 @@ class Scope:
         key = (Apply(Op.FLOORDIV, (a, b), a.dtype), ())
         if key not in self._digits:
             q, r = self._digits[key] = [self._fresh(key[0].lo, key[0].hi), self._fresh(0, b.hi - 1)]
-            self.asserted += [f"(= {dividend} (+ (* {q} {divisor}) {r}))", f"(< {r} {divisor})"]
+            multiple = self._product((key[0], q), (b, divisor))
+            self.asserted += [f"(= {dividend} (+ {multiple} {r}))", f"(< {r} {divisor})"]
         return self._digits[key]
+
+    def _product(self, *factors: tuple[Expr, str]) -> str:
+        """A factor with few values is taken case by case, which keeps the question linear."""
+        (few, name), (_, other) = sorted(factors, key=lambda factor: factor[0].hi - factor[0].lo)
+        if few.hi - few.lo >= _MAX_CASES:
+            self.linear = False
+            return f"(* {name} {other})"
+        text = f"(* {_number(few.hi)} v)"
+        for value in range(few.lo, few.hi):
+            text = f"(ite (= u {_number(value)}) (* {_number(value)} v) {text})"
+        return f"(let ((u {name}) (v {other})) {text})"
 
     def _wrapped(self, value: str, expr: Expr) -> str:
         dtype = expr.dtype

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from tir.analysis.answers import PROVED, Proved, Unknown
 from tir.analysis.smt import Scope
@@ -18,19 +17,8 @@ from tir.ir.visit import substitute
 
 PROOF_BUDGET = 3_000_000  # z3's work units, so that the machine's load cannot change an answer.
 Model: TypeAlias = dict[Var, int]
-_lock = threading.RLock()  # z3's context is not thread-safe.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-
-
-@contextmanager
-def budgeted_solver(logic: str | None = None) -> Iterator[Any]:
-    import z3
-
-    with _lock:
-        solver = z3.SolverFor(logic) if logic else z3.SimpleSolver()
-        # With `ctrl_c`, z3 would swallow the interrupt and answer unknown.
-        solver.set(rlimit=PROOF_BUDGET, ctrl_c=False)
-        yield solver
+z3_lock = threading.RLock()  # z3 is not thread-safe.
+os.register_at_fork(before=z3_lock.acquire, after_in_parent=z3_lock.release, after_in_child=z3_lock.release)
 
 
 def find_model(
@@ -43,21 +31,29 @@ def find_model(
     scope = Scope(conditions)
     inner = [Scope(claims, bound, scope) for bound, claims in absent]
     scope.asserted += [f"(not {claim.exists()})" for claim in inner if claim.exact]
-    values = _solve(scope.script(), bool(absent))
+    values = solve(scope.script(), bool(absent), all(part.linear for part in (scope, *inner)))
     if values is None:
         return PROVED
     if isinstance(values, Unknown):
         return values
     if not scope.exact or not all(claim.exact for claim in inner):
         return Unknown("an index uses arithmetic that the prover does not model")
-    return {var: values.get(name, var.lo) for var, name in scope.names.items()}
+    return {var: int(values.get(name, var.lo)) for var, name in scope.names.items()}
 
 
 @lru_cache(maxsize=4096)
-def _solve(script: str, quantified: bool) -> dict[str, int] | Unknown | None:
+def solve(script: str, quantified: bool = False, linear: bool = True) -> dict[str, str] | Unknown | None:
+    """The value of each constant in a model of SMT-LIB text, or None if it has no model."""
     import z3
 
-    with budgeted_solver("LIA" if quantified else None) as solver:
+    with z3_lock:
+        # In a shared context, earlier questions would change the answer to this one.
+        context = z3.Context()
+        solver = z3.SolverFor("LIA", context) if quantified and linear else z3.SimpleSolver(context)
+        # With `ctrl_c`, z3 would swallow the interrupt and answer unknown.
+        solver.set(rlimit=PROOF_BUDGET if linear else PROOF_BUDGET // 10, ctrl_c=False)
+        if not linear:
+            solver.set("arith.nl.nra", False)  # Its arithmetic on huge numbers is not charged to the budget.
         solver.from_string(script)
         result = solver.check()
         if result == z3.unsat:
@@ -65,7 +61,8 @@ def _solve(script: str, quantified: bool) -> dict[str, int] | Unknown | None:
         if result == z3.unknown:
             return Unknown("z3 found neither a proof nor a counterexample within its budget")
         model = solver.model()
-        return {d.name(): model[d].as_long() for d in model.decls() if d.arity() == 0 and z3.is_int_value(model[d])}
+        values = {d.name(): model[d] for d in model.decls() if d.arity() == 0}
+        return {name: v.as_string() if hasattr(v, "as_string") else str(v) for name, v in values.items()}
 
 
 def small_model(conditions: Sequence[Expr], model: Model) -> Model:

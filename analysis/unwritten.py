@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from tir.analysis.accesses import Access, accesses, reads, writes
 from tir.analysis.instances import Pair
-from tir.analysis.solver import Model, find_model, value_in
+from tir.analysis.solver import find_model
 from tir.ir import build
 from tir.ir.expr import Buffer, Expr, Load, Var
 from tir.ir.stmt import Func, Let, Store
-from tir.ir.visit import loads_in, postorder, walk
+from tir.ir.visit import loads_in, postorder, substitute, walk
 
-_MAX_HOPS = 64
+_MAX_QUESTIONS = 64
+
+
+@dataclass(frozen=True)
+class _Tainted:
+    """The instances of `read` that get an unwritten value: as `find_model` takes them, over its loop variables."""
+
+    read: Access
+    conditions: Sequence[Expr]
+    absent: Sequence[tuple[Sequence[Var], Sequence[Expr]]]
+
+    def renamed(self, read: Access, names: Mapping[Var, Var]) -> _Tainted:
+        absent = [(bound, [substitute(claim, names) for claim in claims]) for bound, claims in self.absent]
+        return _Tainted(read, [substitute(condition, names) for condition in self.conditions], absent)
 
 
 def reaches_output(func: Func, buffer: Buffer) -> bool:
@@ -20,47 +34,43 @@ def reaches_output(func: Func, buffer: Buffer) -> bool:
 
     A schedule may compute a margin from unwritten values and never use it; that is harmless, and gives False.
     """
-    sources = writes(func, buffer)
+    pending = []
     for read in reads(func, buffer):
-        pairs = [Pair(read, write, 0) for write in sources]
+        pairs = [Pair(read, write, 0) for write in writes(func, buffer)]
         absent = [(list(pair.copies.values()), [*pair.second_runs, pair.second_runs_first]) for pair in pairs]
-        model = find_model(read.guards, absent)
-        if isinstance(model, dict) and _flows_out(func, read, model, [_MAX_HOPS]):
-            return True
-    return False
-
-
-def _flows_out(func: Func, read: Access, model: Model, hops: list[int]) -> bool:
-    """From the one instance of `read` that `model` gives."""
-    hops[0] -= 1
-    if hops[0] < 0 or read.data or not read.context.certain:
-        return False
-    here = _pinned([loop.var for loop in read.loops] + func.sizes, model)
-    for write in _stores_of_value(func, read):
-        if write.buffer in func.params:
-            return True
-        for later in reads(func, write.buffer):
-            pair = Pair(write, later, 0)
-            conditions = [*here, *pair.conditions, build.negate(pair.second_runs_first)]
-            found = find_model(conditions)
-            if isinstance(found, dict) and not _overwritten(func, write, model):
-                moved = found | {var: found.get(copy, var.lo) for var, copy in pair.copies.items()}
-                if _flows_out(func, later, moved, hops):
+        pending.append(_Tainted(read, read.guards, absent))
+    for _ in range(_MAX_QUESTIONS):
+        if not pending:
+            break
+        tainted = pending.pop()
+        read = tainted.read
+        if (
+            read.data
+            or not read.context.certain
+            or not isinstance(find_model(tainted.conditions, tainted.absent), dict)
+        ):
+            continue
+        for write in _stores_of_value(func, read):
+            if not _overwritten(func, write):
+                if write.buffer in func.params:
                     return True
+                pending += [_passed_on(tainted, write, later) for later in reads(func, write.buffer)]
     return False
 
 
-def _pinned(variables: Sequence[Var], model: Model) -> list[Expr]:
-    return [build.eq(var, model.get(var, var.lo)) for var in variables]
+def _passed_on(tainted: _Tainted, write: Access, later: Access) -> _Tainted:
+    pair = Pair(write, later, 0)
+    conditions = [*tainted.conditions, *pair.conditions, build.negate(pair.second_runs_first)]
+    names = {var: Var(var.name, var.dtype, var.lo, var.hi) for var in write.varying(0)}
+    names |= {copy: var for var, copy in pair.copies.items()}
+    return _Tainted(later, conditions, tainted.absent).renamed(later, names)
 
 
-def _overwritten(func: Func, write: Access, model: Model) -> bool:
-    """May another statement, which does not read the element, store to it as well?"""
+def _overwritten(func: Func, write: Access) -> bool:
+    """May a later statement, which does not read the element, store to it as well?"""
     for other in writes(func, write.buffer):
         assert isinstance(other.node, Store)
-        updates = Load(other.buffer, other.node.indices) in loads_in(other.node.value)
-        same = [build.eq(index.expr, value_in(model, own)) for index, own in zip(other.indices, write.indices)]
-        if other.position > write.position and not updates and isinstance(find_model([*other.guards, *same]), dict):
+        if other.position > write.position and Load(other.buffer, other.node.indices) not in loads_in(other.node.value):
             return True
     return False
 

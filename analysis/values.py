@@ -9,7 +9,8 @@ from fractions import Fraction
 from typing import Any
 
 from tir.analysis.answers import PROVED, Answer, Unknown
-from tir.analysis.solver import budgeted_solver
+from tir.analysis.solver import solve, z3_lock
+from tir.ir import build
 from tir.ir.dtype import DType
 from tir.ir.errors import Counterexample
 from tir.ir.expr import Apply, Const, Expr, Op, Var
@@ -32,29 +33,39 @@ def always_equal(left: Sequence[Expr], right: Sequence[Expr], claim: str) -> Ans
         return PROVED
     import z3
 
-    with budgeted_solver("ALL") as solver:
+    nodes = postorder(*left, *right)
+    with z3_lock:
         terms: dict[Expr, Any] = {}
-        exact = True
-        for node in postorder(*left, *right):
+        exact, facts = True, []
+        for number, node in enumerate(nodes):
             args = [terms[arg] for arg in node.args]
-            term = _term(node, args, len(terms))
+            term = _term(node, args, number)
             if term is None:
                 exact = False
-                name = f"{node.op.name if isinstance(node, Apply) else len(terms)}_{node.dtype}"
+                name = f"{node.op.name if isinstance(node, Apply) else number}_{node.dtype}"
                 term = z3.Function(name, *[arg.sort() for arg in args], _sort(node.dtype))(*args)
             elif isinstance(node, Var) and node.dtype.is_float:
-                solver.add(term > -_INFINITY, term < _INFINITY)
+                facts += [term > -_INFINITY, term < _INFINITY]
             terms[node] = term
-        solver.add(z3.Or([terms[a] != terms[b] for a, b in zip(left, right)]))
-        result = solver.check()
-        if result == z3.unsat:
-            return PROVED
-        if result == z3.unknown or not exact:
-            return Unknown(f"z3 could not show that {claim}")
-        model = solver.model()
-        values = [(node, model.eval(term, True)) for node, term in terms.items() if isinstance(node, Var)]
-        shown = ", ".join(f"{var.name}={v.as_signed_long() if var.dtype.lo < 0 else v}" for var, v in values)
-        return Counterexample(f"it is not true that {claim}: try {shown}")
+        question = z3.SimpleSolver()
+        question.add(*facts, z3.Or([terms[a] != terms[b] for a, b in zip(left, right)]))
+        script = question.sexpr()
+    model = solve(script, linear=not any(map(_is_nonlinear, nodes)))
+    if model is None:
+        return PROVED
+    if isinstance(model, Unknown) or not exact:
+        return Unknown(f"z3 could not show that {claim}")
+    values = [(var, model.get(f"v{number}", "0")) for number, var in enumerate(nodes) if isinstance(var, Var)]
+    shown = ", ".join(f"{v.name}={build.const(int(x), v.dtype).lo if v.dtype.is_integer else x}" for v, x in values)
+    return Counterexample(f"it is not true that {claim}: try {shown}")
+
+
+def _is_nonlinear(node: Expr) -> bool:
+    return (
+        node.dtype.is_float
+        and (build.is_op(node, Op.MUL) or build.is_op(node, Op.DIV))
+        and all(arg.vars for arg in node.args)
+    )
 
 
 def _sort(dtype: DType) -> Any:

@@ -90,7 +90,9 @@ def assert_keeps_answer(
         phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(strategies.schedules(max_steps=4) if schedules is None else schedules, hypothesis.strategies.data())
+    @hypothesis.given(
+        strategies.schedules(max_steps=4) if schedules is None else schedules, hypothesis.strategies.data()
+    )
     def attempt(sch: Schedule, data: Any) -> None:
         nonlocal changed
         arguments, rewritten = data.draw(strategies.arguments(sch.original)), sch.copy()

@@ -6,6 +6,7 @@ Everything is drawn from a `random.Random`, simplest choice first, so that hypot
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
 
@@ -62,10 +63,11 @@ def random_program(rng: Random, kinds: Sequence[str] = KINDS, dtypes: Sequence[s
     writer = _Writer(rng, kind, dtypes)
     func = parse(writer.text(share_loops=kind == "nested"))
     if kind == "nested":
-        try:
-            verify_program(func)
-        except ProgramError:  # A stage reads ahead of one that shares its loop.
-            return parse(writer.text(share_loops=False))
+        # A stage may read ahead of one that shares its loop.
+        with suppress(ProgramError):
+            if not verify_program(func).zeroed:
+                return func
+        return parse(writer.text(share_loops=False))
     return func
 
 
@@ -151,15 +153,13 @@ class _Writer:
         unusual = ["0", f"T.max(T.min({v} - {shift}, {last}), 0)", f"T.min({v} + {shift}, {last})"]
         unusual += [f"{last} - {v}", f"{v} // 2"] * (room >= 0) + [f"({v} + {shift}) % ({dim})"]
         if self.kind == "guarded" and not dim.size:
-            unusual.append(f'T.Cast("int32", {self._load(axes, self.params[0], None)}) % {dim}')
+            unusual.append(f'T.Cast("int32", {self._any_element(axes, self.params[0])}) % {dim}')
         if guards is not None and chance(rng, 0.4):
             guards += [f"{shift} <= {v}", f"{v} < {dim.plus(shift)}"]
             return f"{v} - {shift}"
         return rng.choice(unusual)
 
     def _load(self, axes: _Axes, tensor: _Tensor, guards: list[str] | None) -> str:
-        if guards is None and tensor is self.params[0] and self.kind == "guarded":
-            return f"{tensor.name}[{', '.join('0' for _ in tensor.shape)}]" if not axes else self._corner(axes, tensor)
         unused = list(axes)
         indices = []
         for dim in tensor.shape:
@@ -168,7 +168,7 @@ class _Writer:
             unused = [name for name in unused if name not in fitting[:1]]
         return f"{tensor.name}[{', '.join(indices) or '()'}]"
 
-    def _corner(self, axes: _Axes, tensor: _Tensor) -> str:
+    def _any_element(self, axes: _Axes, tensor: _Tensor) -> str:
         return f"{tensor.name}[{', '.join(f'v{self.rng.choice(list(axes))} % ({dim})' for dim in tensor.shape)}]"
 
     def _operand(self, axes: _Axes, tensor: _Tensor, dtype: str) -> str:
@@ -246,7 +246,7 @@ class _Writer:
             a, b = rng.choice(order), rng.choice(order)
             condition = rng.choice([f"{a} < {rng.randint(1, 5)}", f"{a} % 2 == 0", f"{a} <= {b}", f"{a} + {b} > 1"])
             if chance(rng, 0.4) and len(body) == 1:
-                data = self._corner(axes, self.params[0])
+                data = self._any_element(axes, self.params[0])
                 body = [f"if {data} > T.{self.params[0].dtype}(1):", f"    {body[0]}"]
             else:
                 head.append(f"T.where({condition})")

@@ -152,9 +152,7 @@ def random_step(sch: Schedule, rng: Random, primitives: Sequence[str] | None = N
             elif parameter.default is parameter.empty or chance(rng, 0.3):
                 arguments[parameter.name] = draw.argument(parameter.name, str(parameter.annotation))
         PRIMITIVES[name].method(sch, *band, **arguments)
-        if [(p.shape, p.dtype) for p in sch.func.params] != [(p.shape, p.dtype) for p in params] or (
-            name == "transform_layout" and sch.func.params != params
-        ):
+        if sch.func.params != params:
             raise ScheduleError("the step lays a parameter out anew")
 
 
