@@ -8,7 +8,20 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tir.ir.stmt import Func
-from tir.schedule import caches, decompose, inlining, kinds, layout, loops, placement, queries, rfactor, sampling
+from tir.schedule import (
+    caches,
+    decompose,
+    expression_sort,
+    grouping,
+    inlining,
+    kinds,
+    layout,
+    loops,
+    placement,
+    queries,
+    rfactor,
+    sampling,
+)
 from tir.schedule.site import find
 from tir.schedule.state import ScheduleState, primitive
 from tir.schedule.step import Handle, IntRef
@@ -88,6 +101,10 @@ class Schedule(ScheduleState):
     reverse_compute_at = primitive(placement.reverse_compute_at)
     compute_inline = primitive(inlining.compute_inline)
     reverse_compute_inline = primitive(inlining.reverse_compute_inline)
+
+    merge = primitive(grouping.merge)
+    compute_with = primitive(grouping.compute_with)
+    inline_at = primitive(expression_sort.inline_at)
 
     cache_read = primitive(caches.cache_read)
     cache_write = primitive(caches.cache_write)

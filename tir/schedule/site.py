@@ -15,6 +15,20 @@ from tir.ir.visit import children, map_bodies
 from tir.schedule.step import BlockRef, LoopRef
 
 Node = TypeVar("Node", bound=Stmt, covariant=True)
+Other = TypeVar("Other", bound=Stmt)
+
+
+class Successor(Var):
+    """The variable of a loop that has been lengthened. Handles of the shorter loop still find it."""
+
+    __slots__ = ("former",)
+    former: tuple[Var, ...]
+
+    @staticmethod
+    def of(old: Var, like: Var) -> Successor:
+        new = Successor(like.name, like.dtype, like.lo, like.hi)
+        new.former = (old, *old.former) if isinstance(old, Successor) else (old,)
+        return new
 
 
 @dataclass(frozen=True)
@@ -74,6 +88,11 @@ class Site(Generic[Node]):
         assert isinstance(root, Block)
         return Func(self.func.name, self.func.params, root, self.func.attrs)
 
+    def rebuilt(self, node: Other) -> Site[Other]:
+        """The site of `node`, once it is in place of this statement."""
+        func = self.replaced(node)
+        return Site(func, site_at(func, self.position).ancestors, node)
+
     def removed(self) -> Func:
         """The function without this statement and the loops and branches that held nothing else."""
         site: Site[Stmt] = self
@@ -104,6 +123,8 @@ def _paths(top: Stmt) -> dict[Var | BlockId, tuple[Stmt, ...]]:
         stmt = path[-1]
         if isinstance(stmt, For):
             found[stmt.var] = path
+            if isinstance(stmt.var, Successor):
+                found.update(dict.fromkeys(stmt.var.former, path))
         elif isinstance(stmt, Block):
             found[stmt.id] = path
         for child in reversed(children(stmt)):
