@@ -11,12 +11,15 @@ from tir.codegen.passes.coalesce import coalesce_loops
 from tir.codegen.passes.compact import compact_buffers
 from tir.codegen.passes.erase import erase_blocks
 from tir.codegen.passes.inits import hoist_inits
+from tir.codegen.passes.invariants import hoist_stages
+from tir.codegen.passes.jam import jam_rows
 from tir.codegen.passes.lanes import choose_vector_loops
 from tir.codegen.passes.nests import Pass
 from tir.codegen.passes.partition import separate_borders, separate_partial_tiles
 from tir.codegen.passes.registers import promote_to_registers
 from tir.codegen.passes.share import share_values
 from tir.codegen.passes.shuffles import use_shuffles
+from tir.codegen.passes.siblings import join_siblings
 from tir.codegen.passes.threads import assign_threads, serialize_small_work
 from tir.codegen.passes.tiles import shape_edge_tiles, shape_tiles, tile_transposes
 from tir.codegen.passes.unfuse import unfuse_loops
@@ -32,14 +35,17 @@ LOWERING: list[Pass] = [
     erase_blocks,
     assign_threads,
     unfuse_loops,
-    hoist_inits,  # Leaves perfect nests for the next two.
+    hoist_stages,
+    hoist_inits,  # Leaves perfect nests for the next three.
     coalesce_loops,
+    join_siblings,
     choose_vector_loops,
     shape_tiles,
     tile_transposes,
     separate_partial_tiles,
     shape_edge_tiles,
     separate_borders,
+    jam_rows,  # After the borders are cut off, so that they are not copied.
     vectorize,
     unroll_loops,  # After vectorize, so that each statement is widened once.
     use_shuffles,

@@ -56,7 +56,8 @@ def dense_gelu(func, target):
     packed = sch.cache_read(dot, 0, "global")
     columns = register_tile(target)[1]
     sch.transform_layout(packed, ("write", 0), lambda i, r: (i // columns, r, i % columns))
-    sch.transform_block_layout(packed, lambda i, r: (i // columns, r, i % columns))
+    i, r = sch.get_loops(packed)
+    sch.reorder(r, sch.split(i, [None, columns])[1])
     sch.transform_layout(dot, ("write", 0), lambda i, j: (j, i))
     i, j = sch.get_loops(out)
     j0, j1 = sch.split(j, [None, 48])
@@ -157,25 +158,35 @@ def in_tiles(sch, rows, columns, *names):
     return sch
 
 
+def in_bands(sch, rows, *names):
+    band, _ = sch.split(sch.get_loops(sch.get_block("Y"))[0], [None, rows])
+    for name in names:
+        sch.compute_at(sch.get_block(name), band)
+    sch.parallel(band)
+    return sch
+
+
 def blur(func, target):
+    """Lowering computes several rows in one sweep, so they share most of the inlined stage."""
     sch = tir.Schedule(func)
-    return in_tiles(sch, 32, 256, "blur_x")
+    inline(sch, "blur_x")
+    return by_rows(sch)
 
 
 def harris(func, target):
     sch = tir.Schedule(func)
     inline(sch, "gxx", "gyy", "gxy", "sxx", "syy", "sxy")
-    return in_tiles(sch, 16, 256, "gx", "gy")
+    return in_bands(sch, 16, "gx", "gy")
 
 
 def unsharp(func, target):
     sch = tir.Schedule(func)
     inline(sch, "edge", "blur_x")
-    return by_rows(sch, "blur_y")
+    return in_bands(sch, 4, "blur_y")
 
 
 def stencil_chain(func, target):
-    return in_tiles(tir.Schedule(func), 64, 256, *[f"step{n}" for n in range(7, 0, -1)])
+    return in_tiles(tir.Schedule(func), 96, 1280, *[f"step{n}" for n in range(7, 0, -1)])
 
 
 SCHEDULES = {

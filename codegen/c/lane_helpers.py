@@ -19,6 +19,17 @@ def _select(name: str, dtype: DType, target: Target) -> str:
     return function("$T $NAME($I mask, $T a, $T b)", "return ($T)((mask & ($I)a) | (~mask & ($I)b));")
 
 
+@family("once")
+def _once(name: str, dtype: DType, target: Target) -> str:
+    comment = "Keeps gcc from loading a vector again for each use."
+    if not x86.register_bits(dtype, target):
+        return function("$T $NAME($T x)", "return x;")
+    hidden = ["#if defined(__AVX2__) && !defined(__clang__)", '__asm__("" : "+v"(x));', "#endif"]
+    if dtype.bits * dtype.lanes == 512:
+        hidden[0] = hidden[0].replace("AVX2", "AVX512BW")
+    return function("$T $NAME($T x)", *hidden, "return x;", comment=comment)
+
+
 @family("reverse")
 def _reverse(name: str, dtype: DType, target: Target) -> str:
     return function("$T $NAME($T x)", f"return __builtin_shufflevector(x, x, {listed(range(dtype.lanes)[::-1])});")

@@ -9,17 +9,18 @@ from tir.codegen.c.expressions import ExpressionWriter, in_memory
 from tir.codegen.c.layout import element_count
 from tir.codegen.c.names import Names
 from tir.codegen.c.storage import ALIGNMENT, StoragePlan
-from tir.codegen.c.syntax import Binds, Code, c_type
+from tir.codegen.c.syntax import Binds, Code, c_type, call
 from tir.codegen.passes.threads import worth_threads
 from tir.ir import build
 from tir.ir.dtype import INDEX, DType
-from tir.ir.expr import ZERO, Apply, Buffer, Const, Expr, Op, Var
+from tir.ir.expr import ZERO, Apply, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import Linear, linear
 from tir.ir.stmt import Allocate, Body, Check, For, If, Let, LoopKind, Stmt, Store
 from tir.ir.visit import map_own_exprs, own_exprs, postorder, walk
 
 FIRST_CHECK_STATUS = 3
 _MAX_UNROLL = 16
+_WIDE_VECTOR = 32  # Bytes. Loads of these often cross a cache line.
 _MAX_NESTING = 60  # clang stops at 256 levels of brackets, and an operator may take several.
 _LAZY = (Op.IF_THEN_ELSE, Op.AND, Op.OR)
 
@@ -69,6 +70,8 @@ class StatementWriter:
 
     def _let(self, let: Let) -> None:
         value, name = self._expressions.code(let.value), self._names.fresh(let.var.name)
+        if isinstance(let.value, Load) and value.dtype.bytes * value.dtype.lanes >= _WIDE_VECTOR:
+            value = call("once", value)
         self._expressions.bind(let.var, Code(name, value.dtype))
         self._line(f"const {c_type(value.dtype)} {name} = {value.text};")
 

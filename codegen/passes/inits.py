@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tir.codegen.passes.nests import accumulated, is_independent, on_loops, usual_extent
+from tir.codegen.passes.nests import accumulated, is_independent, may_pass, on_loops, usual_extent
 from tir.codegen.passes.rebuild import Rebuilder, guarded, is_guard, tightened
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.expr import Expr, Op, Var
 from tir.ir.index import at_least_zero, linear
-from tir.ir.stmt import Allocate, Body, Check, For, If, Let, Stmt, cached_fact
-from tir.ir.visit import children, free_vars, loaded_buffers, map_bodies, stored_buffers, walk
+from tir.ir.stmt import Body, For, If, Stmt, cached_fact
+from tir.ir.visit import children, map_bodies, walk
 
 
 @on_loops
@@ -49,24 +49,11 @@ def _is_first_only(stmt: Stmt, loop: For) -> bool:
     return isinstance(stmt, If) and is_guard(stmt) and _first_of(loop) in build.conjuncts(stmt.condition)
 
 
-def _may_pass(stmt: Stmt, earlier: Body) -> bool:
-    """May `stmt` run before the statements that precede it?"""
-    written, used = stored_buffers(stmt).keys(), stored_buffers(stmt) | loaded_buffers(stmt)
-    for other in earlier:
-        if isinstance(other, Check) or (isinstance(other, Let) and other.var in free_vars(stmt)):
-            return False
-        if isinstance(other, Allocate) and other.buffer in used:
-            return False
-        if not written.isdisjoint(loaded_buffers(other)) or not used.keys().isdisjoint(stored_buffers(other)):
-            return False
-    return True
-
-
 def _out_of(loop: For) -> Body:
     moved: list[Stmt] = []
     kept: list[Stmt] = []
     for stmt in loop.body:
-        (moved if _is_first_only(stmt, loop) and _may_pass(stmt, tuple(kept)) else kept).append(stmt)
+        (moved if _is_first_only(stmt, loop) and may_pass(stmt, tuple(kept)) else kept).append(stmt)
     if not moved:
         return (loop,)
     runs = at_least_zero(linear(loop.extent) - 1)
@@ -80,7 +67,7 @@ def _distributed(loop: For, reducing: dict[Var, For]) -> Body:
     kept: list[Stmt] = []
     for stmt in loop.body:
         is_init = any(_is_first_only(stmt, outer) for outer in reducing.values())
-        (moved if is_init and _may_pass(stmt, tuple(kept)) else kept).append(stmt)
+        (moved if is_init and may_pass(stmt, tuple(kept)) else kept).append(stmt)
     if not moved or not kept or _starts_large_tiles(kept) or not is_independent(loop):
         return tightened(loop)
     return (*Rebuilder().stmt(replace(loop, body=tuple(moved))), *tightened(replace(loop, body=tuple(kept))))

@@ -16,13 +16,23 @@ from tir.ir.dtype import DType
 from tir.ir.errors import ProgramError
 from tir.ir.expr import Apply, Buffer, Expr, Load, Op
 from tir.ir.index import Linear, constant, linear
-from tir.ir.stmt import Block, Body, For, Func, LoopKind, Stmt, Store, cached_fact
-from tir.ir.visit import allocated_buffers, children, loads_in, own_exprs, postorder, stored_buffers
+from tir.ir.stmt import Allocate, Block, Body, Check, For, Func, Let, LoopKind, Stmt, Store, cached_fact
+from tir.ir.visit import (
+    allocated_buffers,
+    children,
+    free_vars,
+    loaded_buffers,
+    loads_in,
+    own_exprs,
+    postorder,
+    stored_buffers,
+)
 
 Pass: TypeAlias = Callable[[Func, Target], Func]
 
 REORDERABLE = "reorderable"  # Annotates a loop along which the reductions below it may take terms in any order.
 BORDER = "border"  # Annotates a loop of few iterations, whose code should be small rather than fast.
+HOT_TRIPS = 1 << 16
 TYPICAL_SIZE = 256  # Stands for a symbolic extent in estimates.
 _MATH = dict.fromkeys((Op.EXP, Op.LOG, Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS, Op.POW), 20)
 _WEIGHTS = _MATH | dict.fromkeys((Op.DIV, Op.SQRT, Op.RSQRT, Op.FLOORDIV, Op.FLOORMOD), 4) | {Op.BROADCAST: 0}
@@ -122,9 +132,29 @@ def is_independent(loop: For) -> bool:
     return not accumulated(loop) and all(carries_nothing(loop, buffer) for buffer in stored_buffers(loop))
 
 
+def may_pass(stmt: Stmt, earlier: Body) -> bool:
+    """May `stmt` run before the statements that precede it?"""
+    if isinstance(stmt, Check):
+        return False
+    written, used = stored_buffers(stmt).keys(), stored_buffers(stmt) | loaded_buffers(stmt)
+    for other in earlier:
+        if isinstance(other, Check) or (isinstance(other, Let) and other.var in free_vars(stmt)):
+            return False
+        if isinstance(other, Allocate) and other.buffer in used:
+            return False
+        if not written.isdisjoint(loaded_buffers(other)) or not used.keys().isdisjoint(stored_buffers(other)):
+            return False
+    return True
+
+
 def data_nodes(*roots: Expr) -> list[Expr]:
     """The distinct nodes of expressions, without the arithmetic on loop variables."""
     return postorder(*roots, enter=lambda e: e.has_load or e.dtype.kind != "index")
+
+
+def instructions(node: Expr) -> int:
+    """Of one operator or load, without its operands."""
+    return _WEIGHTS.get(node.op, 1) if isinstance(node, Apply) else int(isinstance(node, Load))
 
 
 @cached_fact
@@ -132,9 +162,7 @@ def weight(stmt: Stmt) -> int:
     """Roughly how many instructions a statement compiles to."""
     if isinstance(stmt, For):
         return 1 + sum(map(weight, stmt.body))
-    nodes = data_nodes(*own_exprs(stmt))
-    own = sum([_WEIGHTS.get(e.op, 1) if isinstance(e, Apply) else isinstance(e, Load) for e in nodes])
-    return 1 + own + sum(map(weight, children(stmt)))
+    return 1 + sum(map(instructions, data_nodes(*own_exprs(stmt)))) + sum(map(weight, children(stmt)))
 
 
 @cached_fact
@@ -173,6 +201,11 @@ def usual_extent(loop: For) -> int:
     """An estimate, for choices that affect only speed."""
     full = full_extent(loop)
     return full[0] if full else min(loop.extent.hi, TYPICAL_SIZE)
+
+
+def is_hot(trips: int) -> bool:
+    """Does code that runs so often repay the time to compile a larger form of it?"""
+    return trips >= HOT_TRIPS
 
 
 def is_zero(form: Linear) -> bool:

@@ -228,18 +228,24 @@ def tightened(loop: For) -> Body:
     return guarded(build.all_of(outside), result)
 
 
-def strip_mined(loop: For, width: int) -> tuple[For, For]:
-    """(outer, inner): a serial loop over strips, and `loop` within one, which starts at 0 and is the outer's body."""
+def strips(loop: For, width: int) -> tuple[For, Linear, Expr]:
+    """An empty serial loop over strips of `loop`, with the first iteration and the length of each."""
     extent = linear(loop.extent)
     count = ((extent + (width - 1)) // width).expr
     strip = counter(f"{loop.var.name}_o", ZERO, count)
     offset = linear(strip) * width if count.hi > 1 else linear(ZERO)
     left = extent - offset
     length = Const(width) if extent % width == linear(ZERO) else linear(build.minimum(left.expr, width)).expr
+    return For(strip, count, (), LoopKind.SERIAL, ZERO, loop.annotations), linear(loop.start) + offset, length
+
+
+def strip_mined(loop: For, width: int) -> tuple[For, For]:
+    """(outer, inner): a serial loop over strips, and `loop` within one, which starts at 0 and is the outer's body."""
+    outer, first, length = strips(loop, width)
     var = counter(f"{loop.var.name}_i", ZERO, length)
-    body = Rebuilder({loop.var: (linear(loop.start) + offset + linear(var)).expr}).body(loop.body)
+    body = Rebuilder({loop.var: (first + linear(var)).expr}).body(loop.body)
     inner = For(var, length, body, loop.kind, ZERO, loop.annotations)
-    return For(strip, count, (inner,), LoopKind.SERIAL, ZERO, loop.annotations), inner
+    return replace(outer, body=(inner,)), inner
 
 
 def fused(outer: For, inner: For, kind: LoopKind) -> For:

@@ -22,9 +22,8 @@ from tir.codegen.passes.nests import (
     usual_extent,
     weight,
 )
-from tir.codegen.passes.rebuild import Rebuilder, counter, holding, strip_mined
+from tir.codegen.passes.rebuild import Rebuilder, counter, holding, strip_mined, strips
 from tir.codegen.target import Target
-from tir.ir import build
 from tir.ir.expr import ZERO, Expr, Var
 from tir.ir.index import linear
 from tir.ir.stmt import Body, For, Let, LoopKind, Stmt, Store
@@ -110,12 +109,12 @@ def _squares(loops: list[For], target: Target) -> Body | None:
     if along.kind is LoopKind.PARALLEL and usual_extent(along) < 4 * lanes * target.cores:
         return None
     kind = LoopKind.PARALLEL if along.kind is LoopKind.PARALLEL else LoopKind.SERIAL
-    strips, row = strip_mined(replace(along, body=across.body, kind=LoopKind.UNROLLED), lanes)
+    bands, row = strip_mined(replace(along, body=across.body, kind=LoopKind.UNROLLED), lanes)
     pieces, column = strip_mined(replace(across, body=row.body), lanes)
     body = holding(pieces, (replace(row, body=(column,)),))
     for loop in reversed(loops[1:-1]):
         body = (replace(loop, body=body),)
-    return holding(replace(strips, kind=kind), body)
+    return holding(replace(bands, kind=kind), body)
 
 
 def _as_nest(top: For, target: Target) -> _Nest | None:
@@ -173,7 +172,9 @@ def _best_factors(nest: _Nest, target: Target) -> dict[For, int] | None:
             return float("inf")
         tiles = prod([-(-count // factor) for count, factor in zip(counts, factors)])
         ragged = sum([count % factor > 0 for count, factor in zip(counts, factors)])
-        cycles = max(size, sum(fetched), _UPDATES_IN_FLIGHT) + sum(fetched) / 4 + 2 * size / terms
+        # Whole vectors may come from beyond the L1 cache, while neighbouring scalars share a line.
+        traffic = sum([count * (1 if len(loops) - 1 in used else 0.25) for count, used in zip(fetched, uses)])
+        cycles = max(size, sum(fetched), _UPDATES_IN_FLIGHT) + traffic + 2 * size / terms
         return tiles * cycles * (1 + ragged / 8)
 
     best = min(_shapes(counts, (target.registers - 2) // outputs), key=cost, default=None)
@@ -202,13 +203,10 @@ def _tiled(nest: _Nest, factors: dict[For, int]) -> Body:
         elif width >= usual_extent(loop) and full_extent(loop):
             inside.append(loop)
         else:
-            count = ((linear(loop.extent) + (width - 1)) // width).expr
-            strip = counter(f"{loop.var.name}_o", ZERO, count)
-            offset = linear(strip) * width
-            length = linear(build.minimum((linear(loop.extent) - offset).expr, width)).expr
+            outer, first, length = strips(loop, width)
             var = counter(f"{loop.var.name}_i", ZERO, length)
-            values[loop.var] = (linear(loop.start) + offset + linear(var)).expr
-            outside.append(For(strip, count, ()))
+            values[loop.var] = (first + linear(var)).expr
+            outside.append(outer)
             inside.append(For(var, length, (), loop.kind))
     body = Rebuilder(values).body(nest.tile[-1].body)
     for loop in reversed(outside + nest.reduce + inside):

@@ -2,7 +2,15 @@
 
 import numpy as np
 import pytest
-from support.lowering_cases import PROGRAMS, TARGETS, arrays_for, assert_every_pass_is_right, random_case, results
+from support.lowering_cases import (
+    PROGRAMS,
+    TARGETS,
+    arrays_for,
+    as_if_large,
+    assert_every_pass_is_right,
+    random_case,
+    results,
+)
 
 import tir
 
@@ -10,7 +18,8 @@ import tir
 @pytest.mark.parametrize("seed", range(60))
 def test_every_pass_keeps_the_answer(seed):
     _, sch, target, arrays = random_case(seed)
-    assert_every_pass_is_right(sch, target, arrays)
+    with as_if_large(seed % 4 > 0):
+        assert_every_pass_is_right(sch, target, arrays)
 
 
 @pytest.mark.parametrize("seed", range(100, 130))

@@ -1,10 +1,12 @@
 """Small programs of every shape that lowering treats apart, and seeded random schedules of them."""
 
 import random
+from unittest import mock
 
 import numpy as np
 
 import tir
+from tir.codegen.passes import nests
 from tir.ir.index import linear
 from tir.ir.stmt import Block
 from tir.ir.visit import substitute, walk
@@ -139,8 +141,25 @@ def totals(h, w):
     return program({"X": (h, w), "C": (w,), "S": ()}, {}, columns, whole, dtype="float64")
 
 
+def gradients(h, w):
+    shape = f"{h} + 1", w
+    return program(
+        {"X": (f"{h} + 3", f"{w} + 2"), "Y": (h, w)},
+        {"G": shape, "H": shape},
+        stage("G", shape, "X[i, j] + X[i + 1, j] + X[i + 2, j] - X[i + 1, j + 2]"),
+        stage("H", shape, "X[i, j] - X[i + 2, j + 1] + G[i, j]"),
+        stage("Y", (h, w), "G[i, j] * H[i + 1, j] + T.if_then_else(0 < i, G[i - 1, j], H[i, j]) + G[i + 1, j]"),
+    )
+
+
+def overwriting(h, w):
+    stages = [stage("U", (h, w), "X[i, j] + X[i, j]"), stage("X", (h, w), f"@ + U[i, T.min(j + 1, {w} - 1)]")]
+    stages += [stage("Y", (h, w), f"X[i, j] + U[{h} - 1 - i, j]"), stage("U", (h, w), "Y[i, j] - @")]
+    return program({"X": (h, w), "U": (h, w), "Y": (h, w)}, {}, *stages)
+
+
 PROGRAMS = [matmul, dense, padded_conv, clamped_blur, normalize, resample, transpose, channels, branching]
-PROGRAMS += [interleave, checked_gather, scan, totals]
+PROGRAMS += [interleave, checked_gather, scan, totals, gradients, overwriting]
 
 
 def arrays_for(func, sizes, seed=0):
@@ -196,6 +215,11 @@ def results(program, arrays):
     copies = [array.copy() for array in arrays]
     tir.interpret(program, *copies)
     return copies
+
+
+def as_if_large(wanted=True):
+    """Makes lowering spend on small programs the code that it keeps for large ones."""
+    return mock.patch.object(nests, "HOT_TRIPS", 1 if wanted else nests.HOT_TRIPS)
 
 
 def assert_every_pass_is_right(program, target, arrays):
