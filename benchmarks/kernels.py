@@ -13,7 +13,7 @@ from pathlib import Path
 
 from harness.columns import COLUMNS
 from harness.report import Report
-from harness.workloads import NAMES
+from harness.workloads import EXTRA_NAMES, NAMES
 
 import tir
 
@@ -22,7 +22,8 @@ HERE = Path(__file__).resolve().parent
 
 def options():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=NAMES, help=f"by default all: {', '.join(NAMES)}")
+    parser.add_argument("workloads", nargs="*", help=f"by default {', '.join(NAMES)}")
+    parser.add_argument("--extras", action="store_true", help=f"run {', '.join(EXTRA_NAMES)} instead")
     parser.add_argument("--columns", type=lambda text: text.split(","), help=f"some of {','.join(COLUMNS)}")
     parser.add_argument("--tune", type=float, metavar="SECONDS", help="add tir.tune, with this long for each workload")
     parser.add_argument(
@@ -32,9 +33,10 @@ def options():
     parser.add_argument("--results", type=Path, help="add the rows to this file of JSON lines, and report all of it")
     parser.add_argument("--plot", type=Path, help="draw the speeds in this image; needs matplotlib")
     args = parser.parse_args()
+    args.workloads = args.workloads or (EXTRA_NAMES if args.extras else NAMES)
     args.columns = args.columns or [key for key in COLUMNS if key != "tuned" or args.tune]
     if unknown := [
-        *(n for n in args.workloads if n not in NAMES),
+        *(n for n in args.workloads if n not in NAMES + EXTRA_NAMES),
         *(key for key in args.columns if key not in COLUMNS),
     ]:
         parser.error(f"there is no workload or column named {unknown[0]}")

@@ -19,18 +19,21 @@ from tir.ir.visit import walk
 
 # The autoschedulers round these pipelines' reads up past the input, so they get a padded copy of it.
 _MARGINS = {"harris": 64, "stencil_chain": 64}
-_TYPES = {"index": hl.Int(32), "uint16": hl.UInt(16), "float32": hl.Float(32)}
+_TYPES = {"index": hl.Int(32), "float32": hl.Float(32)}
+_TYPES |= {f"{sign}int{bits}": kind(bits) for sign, kind in (("", hl.Int), ("u", hl.UInt)) for bits in (8, 16, 32)}
 _OPERATORS = {
     Op.ADD: operator.add,
     Op.SUB: operator.sub,
     Op.MUL: operator.mul,
     Op.DIV: operator.truediv,
     Op.FLOORDIV: operator.floordiv,
+    Op.FLOORMOD: operator.mod,
     Op.MIN: hl.min,
     Op.MAX: hl.max,
     Op.EXP: hl.exp,
     Op.ERF: hl.erf,
     Op.SQRT: hl.sqrt,
+    Op.SIGMOID: lambda x: 1 / (1 + hl.exp(-x)),
 }
 
 
@@ -44,7 +47,13 @@ def _expression(expr, known):
         source, indices = known[expr.buffer], expr.indices
         if all(is_op(index, Op.MAX) for index in indices):  # max(min(index, last), 0)
             source, indices = _with_edges(source, expr.buffer), [index.args[0].args[0] for index in indices]
-        return source[[_expression(index, known) for index in reversed(indices)]]
+        at = [_expression(index, known) for index in indices]
+        for position, index in enumerate(indices):
+            if index.has_load:  # Halide needs bounds for an index that depends on data.
+                at[position] = hl.unsafe_promise_clamped(at[position], 0, expr.buffer.shape[position] - 1)
+        return source[at[::-1]]
+    if expr.op is Op.CAST:
+        return hl.cast(_TYPES[expr.dtype], _expression(expr.args[0], known))
     if expr.op is Op.IF_THEN_ELSE:  # The workloads use it only to pad with a constant.
         _, load, outside = expr.args
         padded = hl.BoundaryConditions.constant_exterior(known[load.buffer], _expression(outside, known))
@@ -60,6 +69,19 @@ def _ranges(shape):
     return [(0, extent) for extent in reversed(shape)]
 
 
+def _reduction_domain(block, known):
+    axes = block.axes_of(AxisKind.REDUCE)
+    domain = hl.RDom(_ranges([axis.extent.lo for axis in axes]))
+    known.update({axis.var: domain[number] for number, axis in enumerate(reversed(axes))})
+    return domain
+
+
+def _argmax(block, known, image, output):
+    """A reduction of two values, for which Halide has a function of its own."""
+    row, known[output] = hl.Var("row"), hl.Func(block.name)
+    known[output][row] = hl.argmax(known[image][_reduction_domain(block, known)[0], row])[0]
+
+
 def _stage(block, known):
     (store,) = block.body
     at = [hl.Var(f"d{number}") for number in range(len(store.indices))]
@@ -67,9 +89,7 @@ def _stage(block, known):
     at.reverse()
     result = hl.Func(block.name)
     if block.init:
-        axes = block.axes_of(AxisKind.REDUCE)
-        domain = hl.RDom(_ranges([axis.extent.lo for axis in axes]))
-        known.update({axis.var: domain[number] for number, axis in enumerate(reversed(axes))})
+        _reduction_domain(block, known)
         known[store.buffer] = partial = hl.Func(f"{block.name}_partial")
         partial[at] = _expression(block.init[0].value, known)
         partial[at] = _expression(store.value, known)
@@ -94,7 +114,9 @@ def _compile(name, autoscheduler, library):
         _fix_layout(known[buffer], buffer.shape, _MARGINS.get(name, 0))
         known[buffer].set_estimates(_ranges(buffer.shape))
     for block in walk(*func.root.body):
-        if isinstance(block, Block):
+        if isinstance(block, Block) and name == "argmax":
+            _argmax(block, known, *func.params)
+        elif isinstance(block, Block):
             _stage(block, known)
     _fix_layout(known[output].output_buffer(), output.shape, 0)
     known[output].set_estimates(_ranges(output.shape))

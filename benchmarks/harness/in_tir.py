@@ -9,7 +9,7 @@ from harness import workloads
 
 def hand_schedule(name, func):
     schedules = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "hand_schedules.py"))["SCHEDULES"]
-    return schedules[name](func, tir.Target.host())
+    return schedules[name](func, tir.Target.host()) if name in schedules else None
 
 
 def _schedule(name, how, seconds):

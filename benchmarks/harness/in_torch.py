@@ -5,7 +5,7 @@ import os
 import torch
 from torch.nn import functional
 
-from harness import workloads
+from harness import extras, workloads
 from tir.codegen.cache import Cache
 
 
@@ -27,6 +27,23 @@ _FUNCTIONS = {
     "harris": workloads.harris,
     "unsharp": lambda image: workloads.unsharp(image, functional.pad(image.unsqueeze(0), (3,) * 4, "replicate")[0]),
     "stencil_chain": workloads.stencil_chain,
+    "batched_matmul": torch.bmm,
+    "transposed_matmul": lambda a, b: a.T @ b,
+    "matvec": torch.mv,
+    "int8_matmul": torch._int_mm,
+    "mlp": lambda x, up, down: torch.addmm(x, (x @ up).relu_(), down),
+    "strided_conv": lambda x, w: functional.conv2d(x, w, stride=2),
+    "max_pool": lambda x: functional.max_pool2d(x, 3, 2),
+    "column_norm": lambda x: functional.batch_norm(x, None, None, training=True),
+    "gated_rmsnorm": lambda x, gate, gain: functional.rms_norm(x, gain.shape, gain, 1e-5) * functional.silu(gate),
+    "transpose": lambda x: x.T.contiguous(),
+    "upsample": lambda x: functional.interpolate(x[None, None], scale_factor=2, mode="bilinear")[0, 0, 2:-2, 2:-2],
+    "downsample": extras.halved,
+    "heat_3d": lambda u: extras.diffused(extras.diffused(u)),
+    "gray": lambda image: extras.weighted_channels(image.int()).to(torch.uint8),
+    "embedding_bag": lambda table, where: functional.embedding_bag(where, table, mode="sum"),
+    "argmax": lambda x: x.argmax(1),
+    "distances": torch.cdist,
 }
 
 

@@ -11,7 +11,7 @@ from harness import workloads
 
 def _function(name):
     """TVM 0.27 reads only its newer spelling."""
-    text = (workloads.FOLDER / f"{name}.py").read_text().partition("@T.prim_func")[2]
+    text = workloads.source(name).partition("@T.prim_func")[2]
     text = text.replace("T.block(", "T.sblock(").replace("T.alloc_buffer(", "T.sblock_alloc_buffer(")
     function = tvm.script.from_source(f"@T.prim_func(s_tir=True){text}", {"T": tirx})
     return function.with_attr("tirx.noalias", True)

@@ -42,20 +42,22 @@ def peak_gflops():
 
 
 def _product_operations(func):
-    """Two for each term of a sum of products."""
+    """Two for each term of a sum of products of floats."""
     reductions = [block for block in walk(func.root) if isinstance(block, Block) and block.init]
-    products = [block for block in reductions if is_op(block.body[0].value.args[1], Op.MUL)]
+    products = [block for block in reductions if is_op(block.body[0].value.args[-1], Op.MUL)]
+    products = [block for block in products if block.body[0].value.dtype.is_float]
     return sum(2 * math.prod(axis.extent.lo for axis in block.axes) for block in products)
 
 
 def _moving_time(arrays):
     """Of a loop that reads and writes about as many bytes as the workload must."""
     read, written = sum(array.nbytes for array in arrays[:-1]), arrays[-1].nbytes
-    streams = max(round(read / written), 1)
-    source, target = aligned_zeros([streams * written // 4], "float32"), aligned_zeros([written // 4], "float32")
+    streams = min(max(round(read / written), 1), 8)
+    length = (read + written) // (streams + 1)
+    source, target = aligned_zeros([streams * length], "uint8"), aligned_zeros([length], "uint8")
     source[...] = 1  # Pages that were never written are all one page.
-    args = source.ctypes.data, target.ctypes.data, written // tir.Target.host().vector_bytes, streams
-    return milliseconds(lambda: _library().move(*args), 0.1) * (read + written) / (written * (streams + 1))
+    args = source.ctypes.data, target.ctypes.data, length // tir.Target.host().vector_bytes, streams
+    return milliseconds(lambda: _library().move(*args), 0.1)
 
 
 def limit(name, arrays):

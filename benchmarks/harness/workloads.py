@@ -1,6 +1,7 @@
 """The workloads' programs, inputs and right answers."""
 
 import hashlib
+import inspect
 import math
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import tir
+from harness import extras
 from tir.codegen.arguments import aligned_zeros
 from tir.codegen.cache import Cache
 
@@ -16,11 +18,16 @@ NAMES = (
     *("matmul", "matmul_odd", "dense_gelu", "attention", "conv_relu", "depthwise"),
     *("softmax", "layernorm", "blur", "harris", "unsharp", "stencil_chain"),
 )
+EXTRA_NAMES = tuple(extras.PROGRAMS)
 BINOMIAL = [math.comb(6, k) / 64 for k in range(7)]
 
 
 def program(name):
-    return tir.load(FOLDER / f"{name}.py")
+    return extras.PROGRAMS[name]() if name in EXTRA_NAMES else tir.load(FOLDER / f"{name}.py")
+
+
+def source(name):
+    return inspect.getsource(extras.PROGRAMS[name]) if name in EXTRA_NAMES else (FOLDER / f"{name}.py").read_text()
 
 
 def tvm_trace(name):
@@ -32,7 +39,7 @@ def tvm_trace(name):
 
 def kept(name, what, *versions):
     """A path in the user's cache, for something made from a workload by the given versions of tools and sources."""
-    made_from = (FOLDER / f"{name}.py").read_text(), tir.Target.host().cpu, tir.Target.host().cores, versions
+    made_from = source(name), tir.Target.host().cpu, tir.Target.host().cores, versions
     folder = Cache().folder / "benchmark"
     folder.mkdir(exist_ok=True)
     return folder / f"{name}-{hashlib.sha256(repr(made_from).encode()).hexdigest()[:16]}-{what}"
@@ -115,7 +122,7 @@ def _normalised(x):
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
 
 
-_ANSWERS = {
+_ANSWERS = extras.ANSWERS | {
     "matmul": np.matmul,
     "matmul_odd": np.matmul,
     "dense_gelu": lambda x, w, bias: _gelu(x @ w.T + bias),
