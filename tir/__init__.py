@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from tir.script.decorators import T as T
     from tir.script.parser import load as load
     from tir.script.parser import parse as parse
+    from tir.search import autoschedule as autoschedule
     from tir.testing.interpreter import interpret as interpret
 
 _HOMES = {
@@ -47,6 +48,7 @@ _HOMES = {
     "T": "script.decorators",
     "Target": "codegen.target",
     "Trace": "schedule.trace",
+    "autoschedule": "search",
     "build": "codegen.kernel",
     "emit_c": "codegen.emit",
     "explain": "explanation",

@@ -216,7 +216,7 @@ def explain(options: Options) -> None:
 def _schedule(options: Options) -> Schedule:
     func = tir.load(options.program, options.function)
     if options.auto:
-        return tir.autoschedule(func, **_search_options(options, func))  # type: ignore[attr-defined,no-any-return,unused-ignore]
+        return tir.autoschedule(func, **_search_options(options, func))
     sch = tir.Schedule(func, seed=options.seed)
     if options.trace:
         trace = tir.Trace.load(options.trace, func)

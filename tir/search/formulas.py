@@ -1,0 +1,65 @@
+"""What a stage computes at one point, with the stages that are inlined into it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tir.search.accesses import Array, Reach, Uses, composed, united
+from tir.search.pipeline import Stage
+
+_MOST_LOADS = 256
+_MOST_NODES = 4000  # Proofs and lowering take time in proportion to the formula as a tree.
+
+
+@dataclass(eq=False)
+class Formula:
+    stage: Stage
+    reads: dict[Array, Uses]
+    mentions: Counter[Array]
+    nodes: int
+    inlined: tuple[tuple[Stage, Uses], ...] = ()  # Each with the points at which it is evaluated.
+    _extended: dict[Stage, Formula | None] = field(default_factory=dict)
+
+    @staticmethod
+    def of(stage: Stage) -> Formula:
+        return Formula(stage, stage.reads, stage.mentions, stage.nodes)
+
+    def inlining(self, producer: Stage) -> Formula | None:
+        """None if the formula would grow too large."""
+        if producer not in self._extended:
+            self._extended[producer] = self._with(producer)
+        return self._extended[producer]
+
+    def _with(self, producer: Stage) -> Formula | None:
+        (array,) = producer.writes
+        calls, sites = self.mentions[array], self.reads[array]
+        nodes = self.nodes + calls * producer.nodes
+        if nodes > _MOST_NODES and calls > 1 or nodes > 4 * _MOST_NODES:
+            return None
+        reads = {other: uses for other, uses in self.reads.items() if other is not array}
+        mentions = self.mentions.copy()
+        for source, uses in producer.reads.items():
+            reads[source] = united(reads.get(source, {}), composed(uses, sites, producer.dim_of))
+            mentions[source] += calls * producer.mentions[source]
+        if sum(len(offsets) for uses in reads.values() for offsets in uses.values()) >= _MOST_LOADS:
+            return None if producer.block else Formula(self.stage, reads, mentions, nodes, self.inlined)
+        return Formula(self.stage, reads, mentions, nodes, (*self.inlined, (producer, sites)))
+
+    @cached_property
+    def widest(self) -> int:
+        return max([self.stage.widest, *[stage.widest for stage, _ in self.inlined]])
+
+    @cached_property
+    def loads(self) -> Sequence[Reach]:
+        return _reaches(self.reads)
+
+    @cached_property
+    def stores(self) -> Sequence[Reach]:
+        return _reaches(self.stage.writes)
+
+
+def _reaches(accesses: dict[Array, Uses]) -> list[Reach]:
+    return [Reach.of(array, *item) for array, uses in accesses.items() for item in uses.items()]

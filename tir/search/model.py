@@ -1,0 +1,127 @@
+"""The cost model: a price for each count among a stage's features, which a small network adjusts to the stage."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Protocol, TypeAlias
+from zipfile import BadZipFile
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tir.ir.errors import ScheduleError
+from tir.search.features import FEATURES, TERMS
+
+Floats: TypeAlias = NDArray[np.float64]
+
+WEIGHTS = Path(__file__).with_name("weights.npz")
+HIDDEN = 12
+OVERLAP = 3  # The units work at once, so their times add as a norm of this order.
+_ALU, _MEMORY_PORTS, _FAR_MEMORY, _OVERHEAD = range(4)
+# Where training starts: the unit that each count keeps busy, and for how many nanoseconds.
+_PRIOR = {
+    "arithmetic": (_ALU, 0.24),
+    "guards": (_ALU, 0.06),
+    "shuffles": (_ALU, 0.3),
+    "stalls": (_ALU, 0.16),
+    "loads": (_MEMORY_PORTS, 0.22),
+    "split_loads": (_MEMORY_PORTS, 0.2),
+    "stores": (_MEMORY_PORTS, 0.45),
+    "gathers": (_MEMORY_PORTS, 0.5),
+    "steps": (_OVERHEAD, 0.08),
+    "entries": (_OVERHEAD, 1.0),
+    "tails": (_OVERHEAD, 1.0),
+    "joins": (_OVERHEAD, 4.0),
+    "l2_read": (_MEMORY_PORTS, 0.008),
+    "l2_written": (_MEMORY_PORTS, 0.012),
+    "l2_runs": (_MEMORY_PORTS, 0.5),
+    "l3_read": (_FAR_MEMORY, 0.022),
+    "l3_written": (_FAR_MEMORY, 0.028),
+    "l3_runs": (_OVERHEAD, 10.0),
+    "memory_bytes": (_FAR_MEMORY, 0.04),
+    "launches": (_OVERHEAD, 2000.0),
+    "boxes": (_OVERHEAD, 3.0),
+}
+PRICES = np.array([_PRIOR[term][1] * 1e-9 for term in TERMS])
+UNITS = np.eye(4)[[_PRIOR[term][0] for term in TERMS]]
+
+
+class CostModel(Protocol):
+    def __call__(self, features: Floats, /) -> Floats:
+        """The seconds that each stage takes, from a row of `FEATURES` for each."""
+
+
+@dataclass(frozen=True)
+class LearnedModel:
+    centre: Floats  # Of the inputs in training.
+    scale: Floats  # 0 for an input that training never varied.
+    first: Floats
+    first_bias: Floats
+    second: Floats
+    second_bias: Floats
+
+    @staticmethod
+    def untrained() -> LearnedModel:
+        return LearnedModel(*map(np.zeros, _SHAPES.values()))
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> LearnedModel:
+        try:
+            with np.load(path) as file:
+                names, arrays = tuple(file["features"]), {name: file[name].astype(float) for name in _SHAPES}
+        except (OSError, ValueError, KeyError, TypeError, EOFError, BadZipFile) as error:
+            raise ScheduleError(f"cannot read a cost model from {path}: {error}") from None
+        if names != FEATURES or any(array.shape != _SHAPES[name] for name, array in arrays.items()):
+            raise ScheduleError(f"the cost model {path} is for other features: train it again")
+        return LearnedModel(**arrays)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with open(path, "wb") as file:
+            np.savez_compressed(file, features=np.array(FEATURES), **vars(self))
+
+    def __call__(self, features: Floats, /) -> Floats:
+        return seconds(self.priced(features, self.hidden(self.normalized(features))) @ UNITS)
+
+    def normalized(self, features: Floats) -> Floats:
+        """Clipped, so that a stage unlike any in training gets the prices of the nearest."""
+        return np.clip((inputs(features) - self.centre) * self.scale, -3, 3)
+
+    def hidden(self, normalized: Floats) -> Floats:
+        return np.tanh(normalized @ self.first + self.first_bias)
+
+    def priced(self, features: Floats, hidden: Floats) -> Floats:
+        prices: Floats = PRICES * np.exp(hidden @ self.second + self.second_bias)
+        return features[:, : len(TERMS)] * prices
+
+
+_SHAPES = {
+    "centre": (len(FEATURES),),
+    "scale": (len(FEATURES),),
+    "first": (len(FEATURES), HIDDEN),
+    "first_bias": (HIDDEN,),
+    "second": (HIDDEN, len(TERMS)),
+    "second_bias": (len(TERMS),),
+}
+
+
+def inputs(features: Floats) -> Floats:
+    """Each count's share of the stage's time at the first prices, and the logarithm of each other feature."""
+    times = features[:, : len(TERMS)] * PRICES
+    return np.hstack([times / (times.sum(axis=1, keepdims=True) + 1e-15), np.log1p(features[:, len(TERMS) :])])
+
+
+def overlapped(units: Floats) -> Floats:
+    total: Floats = ((units[:, :_OVERHEAD] ** OVERLAP).sum(axis=1) + 1e-45) ** (1 / OVERLAP)
+    return total
+
+
+def seconds(units: Floats) -> Floats:
+    return overlapped(units) + units[:, _OVERHEAD]
+
+
+@cache
+def default_model() -> LearnedModel:
+    return LearnedModel.load(WEIGHTS)

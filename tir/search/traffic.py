@@ -1,0 +1,91 @@
+"""How much of each array a stage's loops touch, and so what they move between the caches."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import gcd
+from typing import NamedTuple
+
+from tir.search.accesses import Array, Extents, Reach
+from tir.search.plans import Cut, Home, Nest
+
+_LINE = 64
+_PAGE = 4096
+
+
+class Footprint(NamedTuple):
+    bytes: int
+    runs: int  # Of consecutive bytes. The processor starts prefetching anew for each.
+    space: int  # What it takes up in a cache: more than its bytes if the runs compete for the same sets.
+
+
+class Traffic(NamedTuple):
+    """What misses one cache."""
+
+    read: float = 0
+    written: float = 0
+    runs: float = 0
+
+
+def _footprint(reach: Reach, home: Home, extents: Extents) -> Footprint:
+    touched, item = reach.touched(extents), reach.array.item_bytes
+    run, runs, stride, gap, joined = item, 1, item, 0, True
+    for dim in (home.last, *[d for d in range(len(touched) - 1, -1, -1) if d != home.last]) if touched else ():
+        size, count = home.shape[dim], min(touched[dim], home.shape[dim])
+        if joined or (runs == 1 and stride <= _LINE):
+            run = run + (count - 1) * stride
+            joined = count == size or home.is_copy
+        elif count > 1:
+            runs, gap = runs * count, gap or stride
+        stride *= count if home.is_copy else size
+    run = -(-run // _LINE) * _LINE
+    competing = gcd(gap, _PAGE) if gap and reach.array.is_parameter and runs > 8 else 0
+    return Footprint(run * runs, runs, max(run, competing) * runs)
+
+
+class Footprints:
+    """For each level of a stage's loops, from the whole program inwards, what one iteration touches."""
+
+    def __init__(self, nest: Nest, inner: Sequence[Cut], homes: Mapping[Array, Home], smallest: float) -> None:
+        self._homes, self.shared = homes, len(nest.loops)
+        self._stores = len(nest.formula.stores)
+        self._reaches = [reach for reach in (*nest.formula.stores, *nest.formula.loads) if reach.array in homes]
+        self._runs = list(nest.runs)
+        self._levels = [self._level(extents) for extents in nest.extents]
+        self.spaces = [self._spaces(level) for level in self._levels]
+        self._totals = [sum(spaces.values()) for spaces in self.spaces]
+        extents, runs = nest.computed
+        for axis, size in inner:
+            if self._totals[-1] > smallest and size < extents[axis]:
+                runs *= extents[axis] / size
+                extents = (*extents[:axis], size, *extents[axis + 1 :])
+                self._runs.append(runs)
+                self._levels.append(self._level(extents))
+                self._totals.append(sum([footprint.space for footprint in self._levels[-1]]))
+
+    def _level(self, extents: Extents) -> list[Footprint]:
+        return [_footprint(reach, self._homes[reach.array], extents) for reach in self._reaches]
+
+    def _spaces(self, level: list[Footprint]) -> dict[Array, int]:
+        spaces: dict[Array, int] = {}
+        for reach, footprint in zip(self._reaches, level):
+            spaces[reach.array] = max(spaces.get(reach.array, 0), footprint.space)
+        return spaces
+
+    def traffic(self, capacity: float, crowded: int) -> Traffic:
+        """With the other stages in them, iterations of the first `crowded` levels do not fit in the cache."""
+        alone = next((n for n, total in enumerate(self._totals) if n and total <= capacity), len(self._totals))
+        read = written = runs = 0.0
+        for number, reach in enumerate(self._reaches):
+            home, is_store = self._homes[reach.array], number < self._stores
+            # A temporary is read soon after it is written, before the loop's other stages push it out.
+            level = max(alone, crowded) if is_store or home.depth < self.shared else alone
+            if home.depth >= level:
+                continue
+            footprint, count = self._levels[level - 1][number], self._runs[level - 1]
+            runs += footprint.runs * count
+            if is_store:
+                written += footprint.bytes * count
+            else:
+                read += footprint.bytes * count
+        return Traffic(read, written, runs)
