@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tir.analysis.answers import PROVED, Proved, Unknown
 from tir.analysis.smt import Scope
@@ -55,7 +56,7 @@ def solve(script: str, quantified: bool = False, linear: bool = True) -> dict[st
         if not linear:
             solver.set("arith.nl.nra", False)  # Its arithmetic on huge numbers is not charged to the budget.
         solver.from_string(script)
-        result = solver.check()
+        result = _interruptibly(solver)
         if result == z3.unsat:
             return None
         if result == z3.unknown:
@@ -63,6 +64,18 @@ def solve(script: str, quantified: bool = False, linear: bool = True) -> dict[st
         model = solver.model()
         values = {d.name(): model[d] for d in model.decls() if d.arity() == 0}
         return {name: v.as_string() if hasattr(v, "as_string") else str(v) for name, v in values.items()}
+
+
+def _interruptibly(solver: Any) -> Any:
+    """Python sees Ctrl-C only between calls of C, so z3 works in a thread while this one waits."""
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(solver.check)
+        try:
+            return answer.result()
+        finally:
+            while not answer.done():  # z3 misses an interrupt that comes before it has started.
+                solver.ctx.interrupt()
+                wait([answer], timeout=0.01)
 
 
 def small_model(conditions: Sequence[Expr], model: Model) -> Model:

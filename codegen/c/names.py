@@ -23,7 +23,7 @@ _RESERVED_FORM = re.compile(
     r"|(u?int\w*|size|ptrdiff|wchar|max_align|nullptr|char\d+)_t"
     r"|(U?INT\w*|SIZE|PTRDIFF|WCHAR|WINT|SIG_ATOMIC)_(MIN|MAX|C|WIDTH)"
 )
-_RESERVED_START = re.compile(r"[_0-9]|omp_|kmp_|KMP_|GOMP_|$")
+_RESERVED_START = re.compile(r"[_0-9]|omp_|kmp_|KMP_|GOMP_|TIR_|$")
 # A kernel of one of these names would clash with the C library's function, or take its place.
 _LIBRARY = re.compile(
     r"""(a?(sin|cos|tan)h?|atan2|sincos|exp(2|10|m1)?|log(2|10|1p|b)?|pow|sqrt|cbrt|hypot|erfc?|[lt]?gamma|fabs|floor|ceil

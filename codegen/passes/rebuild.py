@@ -15,6 +15,7 @@ from tir.ir.stmt import Allocate, Body, Check, For, If, Let, LoopKind, Stmt, Sto
 from tir.ir.visit import loaded_buffers, postorder, stored_buffers
 
 _RECURSION_DEPTH = 40
+_MAX_INLINED_NODES = 500
 
 
 class Rebuilder:
@@ -92,7 +93,8 @@ class Rebuilder:
     def let(self, var: Var, value: Expr) -> Body:
         """`value` is already rebuilt. Index arithmetic is put in place, where the analyses can see it."""
         exact = value.args[0] if build.is_op(value, Op.CAST) and value.dtype.is_integer else value
-        if not value.args and not value.has_load or (exact.dtype is INDEX and not value.has_load):
+        is_small = value.nodes <= _MAX_INLINED_NODES  # A chain of lets that each use the last twice would double.
+        if not value.has_load and (not value.args or (exact.dtype is INDEX and is_small)):
             self.bind(var, value)
             return ()
         self.bind(var, fresh := Var(var.name, value.dtype, value.lo, value.hi))

@@ -20,6 +20,8 @@ from tir.schedule.refusal import listed, require, whole_number
 from tir.schedule.site import Site, describe, find, find_loop
 from tir.schedule.step import BlockRef, IntRef, LoopRef
 
+_MAX_NAME = 200  # Splitting a loop and fusing its parts doubles the length of its name.
+
 
 def _require_plain(loop: For, verb: str) -> None:
     if loop.annotations:
@@ -92,7 +94,7 @@ def fuse(func: Func, *loops: LoopRef, preserve_unit_iters: bool = True) -> tuple
         if any(other.var in old.start.vars | old.extent.vars for other in band):
             raise ScheduleError(f"cannot fuse {describe(old)}: its bounds depend on another of the loops")
     extent = _product([simplify(build.maximum(old.extent, 0)) for old in band])
-    var = loop_var("_".join(old.var.name for old in band) + "_fused", extent)
+    var = loop_var("_".join(old.var.name for old in band)[:_MAX_NAME] + "_fused", extent)
     values: dict[Var, Expr] = {}
     rest: Expr = var
     for old in reversed(band):

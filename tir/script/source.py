@@ -8,11 +8,13 @@ import re
 import warnings
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import islice
 
 from tir.ir.errors import Error, ProgramError
-from tir.ir.limits import MAX_FILE_BYTES
+from tir.ir.limits import MAX_FILE_BYTES, MAX_TOKENS
 
 _STARTS_INDENTED = re.compile(r"(?:[ \t\f]*+(?:#[^\n]*+)?\n)*+[ \t]")
+_TOKEN = re.compile(r"\w+|[^ \t]")
 _EXCERPT_WIDTH = 100
 
 
@@ -61,6 +63,8 @@ class Source:
         self._raised: Error | None = None
 
     def statements(self) -> list[ast.stmt]:
+        if len(self._text) > MAX_TOKENS and any(islice(_TOKEN.finditer(self._text), MAX_TOKENS, None)):
+            raise self._error(f"{self._filename}: the text has more than the limit of {MAX_TOKENS} words and symbols")
         try:
             with warnings.catch_warnings(action="ignore"):
                 body = ast.parse(self._text).body

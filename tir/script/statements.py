@@ -11,7 +11,7 @@ from tir.ir import build
 from tir.ir.dtype import INDEX, DType
 from tir.ir.errors import ProgramError
 from tir.ir.expr import ONE, TRUE, ZERO, Buffer, Expr, Op, Var
-from tir.ir.limits import MAX_LOOP_DEPTH, MAX_SIZE
+from tir.ir.limits import MAX_LOOP_DEPTH, MAX_SIZE, MAX_STATEMENT_DEPTH
 from tir.ir.spelling import MEMORY_KEY, STORE_AT_KEY, exact_value, extent_between, written_type
 from tir.ir.stmt import (
     Allocate,
@@ -151,6 +151,8 @@ class StmtReader(ExprReader):
         return ()
 
     def _if(self, node: ast.If) -> If:
+        if self._depth > MAX_STATEMENT_DEPTH:
+            raise ProgramError(f"statements nest deeper than the limit of {MAX_STATEMENT_DEPTH}; each elif is a level")
         stmt = If(self.read(node.test, to_condition), self._body(node.body), self._body(node.orelse))
         if (lanes := stmt.condition.dtype.lanes) > 1:
             match stmt:
