@@ -1,0 +1,150 @@
+"""How the elements that a stage touches move along a loop: what repeats, in which direction, and over what span."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+from tir.analysis.accesses import Access
+from tir.analysis.answers import PROVED, Answer
+from tir.analysis.bounds import holds
+from tir.analysis.instances import Pair
+from tir.analysis.regions import Interval, access_box
+from tir.analysis.solver import find_model, value_in
+from tir.analysis.sources import includes
+from tir.ir import build
+from tir.ir.dtype import INDEX
+from tir.ir.expr import Apply, Expr, Op, Var
+from tir.ir.index import Linear, at_least_zero, digit_of, linear, simplify
+from tir.ir.visit import postorder, rewrite, substitute
+
+_EAGER_GUESSES = 2
+
+
+def stepped(form: Linear, var: Var, steps: int) -> Linear:
+    """`form`, so many iterations later."""
+    return form.substitute({var: build.add(var, steps)})
+
+
+def restricted(access: Access, *conditions: Expr) -> Access:
+    return replace(access, context=access.context.assuming(*conditions))
+
+
+def earlier(access: Access, depth: int, distance: int) -> Access:
+    """The instances of `distance` iterations ago, of the loop at `depth`, as if they were in this one."""
+    loop = access.loops[depth]
+    back = {loop.var: build.sub(loop.var, distance)}
+    context = replace(access.context, guards=()).assuming(
+        build.le(loop.start, back[loop.var]), *[substitute(guard, back) for guard in access.guards]
+    )
+    return replace(access, indices=tuple(index.substitute(back) for index in access.indices), context=context)
+
+
+def repeats(write: Access, depth: int, distance: int = 1) -> bool:
+    """May iterations of the loop at `depth` that are `distance` apart write one element?"""
+    return find_model(Pair(write, earlier(write, depth, distance), depth + 1).conditions) is not PROVED
+
+
+def periods(write: Access, depth: int) -> list[int]:
+    """The numbers of iterations of the loop at `depth` after which a `%` in the indices comes round."""
+    var = write.loops[depth].var
+    digits = map(digit_of, postorder(*[index.expr for index in write.indices], enter=lambda e: var in e.vars))
+    return sorted({below * radix for _, below, radix in digits if radix})
+
+
+def written_before(write: Access, depth: int, skipped: Expr) -> Answer:
+    """Did the previous iteration of the loop at `depth` write the element of each instance that is `skipped`?"""
+    return includes(earlier(write, depth, 1), restricted(write, skipped), depth + 1)
+
+
+def sharpened(form: Linear, given: Sequence[Expr]) -> Linear:
+    """Without the mins and maxes whose outcome follows from the conditions `given`."""
+
+    def rule(expr: Expr) -> Expr | None:
+        if isinstance(expr, Apply) and expr.op in (Op.MIN, Op.MAX) and expr.dtype is INDEX:
+            for smaller, larger in (expr.args, expr.args[::-1]):
+                if holds(build.le(smaller, larger), given, quick=True):
+                    return smaller if expr.op is Op.MIN else larger
+        return None
+
+    return linear(rewrite(form.expr, rule))
+
+
+def likely_box(group: Sequence[Access], depth: int, *more: Expr) -> list[Interval]:
+    """A box for one iteration of the outer `depth` loops, as simple as all the guards make it. Prove it before use."""
+    given = list(dict.fromkeys([*[guard for access in group for guard in access.guards], *map(simplify, more)]))
+
+    def sharp(interval: Interval) -> Interval:
+        return Interval(sharpened(interval.lo, given), sharpened(interval.hi, given))
+
+    distinct = {(access.indices, access.loops): access for access in group}.values()
+    sides = zip(*[access_box(access, depth) for access in distinct])
+    return [reduce(lambda a, b: sharp(a.hull(b)), map(sharp, side)) for side in sides]
+
+
+def direction(interval: Interval, var: Var, given: Sequence[Expr]) -> int:
+    """1 if the low end never falls as `var` grows, else -1 if the high end never rises, else 0."""
+    claims = {
+        sign: at_least_zero((end - stepped(end, var, -1)) * sign) for sign, end in ((1, interval.lo), (-1, interval.hi))
+    }
+    for quick in (True, False):
+        for sign, claim in claims.items():
+            if holds(claim, given, quick):
+                return sign
+    return 0
+
+
+def greatest(form: Linear, given: Sequence[Expr], least: int, limit: int) -> int | None:
+    """A proved upper bound on `form` from `least` to `limit`: the smallest, unless z3 gives up on that."""
+    if form.hi <= least:
+        return least
+    bound, guesses = form.hi if form.hi <= limit else None, 0
+    while bound is None or least < bound:
+        # The value in a model is most often the greatest. Failing that, halve the range.
+        trial = least if guesses < _EAGER_GUESSES else limit if bound is None else (least + bound) // 2
+        model = find_model([*given, at_least_zero(form - trial - 1)])
+        guesses += 1
+        if model is PROVED:
+            bound = trial
+        else:
+            least = max(trial + 1, value_in(model, form) if isinstance(model, dict) else 0)
+            if least > limit:
+                return None
+    return bound
+
+
+def outermost(group: Sequence[Access], dim: int, sign: int) -> list[Access]:
+    """Of accesses whose indices in one dimension differ by a constant, only the one furthest towards `sign`."""
+    ordered = sorted(group, key=lambda access: access.indices[dim].const * sign)
+    loops = [tuple(loop.var for loop in access.loops) for access in ordered]
+    return list({(a.indices[dim] - a.indices[dim].const, a.guards, v): a for a, v in zip(ordered, loops)}.values())
+
+
+def live_span(group: Sequence[Access], dim: int, loops: range, sign: int, limit: int) -> int | None:
+    """An F such that no access is F or more behind a write of its own or an earlier iteration of `loops` (depths).
+
+    Behind means lower in dimension `dim`, or higher if `sign` is -1. Taking that index modulo F then clobbers
+    nothing: an element that shares a slot with a live one would be F ahead of its read, or F behind its write.
+    """
+    most: int | None = 0
+    for write in outermost([access for access in group if access.is_write], dim, sign):
+        for access in outermost(group, dim, -sign)[::-1]:
+            pair = Pair(replace(access, indices=()), write, loops.start)
+            in_time = pair.ahead_in(pair.shared[: len(loops)], second_ahead=True, if_equal=True)
+            lead = (write.indices[dim].substitute(pair.copies) - access.indices[dim]) * sign
+            if most is not None:
+                most = greatest(lead, [*pair.conditions, in_time], most, limit - 1)
+    return None if most is None else most + 1
+
+
+def span_behind(group: Sequence[Access], dim: int, front: Linear, sign: int, limit: int) -> int | None:
+    """An F such that each access is at `front`, or less than F behind it. `front` is an index times `sign`."""
+    for access in outermost(group, dim, sign):
+        if not holds(at_least_zero(front - access.indices[dim] * sign), access.guards):
+            return None
+    most: int | None = 0
+    for access in outermost(group, dim, -sign):
+        if most is not None:
+            most = greatest(front - access.indices[dim] * sign, access.guards, most, limit - 1)
+    return None if most is None else most + 1

@@ -1,0 +1,187 @@
+"""Storage folding: a window keeps only the elements that are still needed.
+
+Rows take turns in their slots, by an index modulo the window. Where that would put a `%` in an innermost loop, or
+registers were asked for, the surviving values move along instead and the indices stay fixed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+
+from tir.analysis.accesses import Access, accesses, shared_depth
+from tir.analysis.answers import PROVED
+from tir.analysis.bounds import holds
+from tir.analysis.regions import Interval, bounding_box
+from tir.analysis.sources import self_contained
+from tir.analysis.windows import live_span, span_behind, stepped
+from tir.codegen.passes.checks import without_checks
+from tir.codegen.passes.compact import fitted
+from tir.codegen.passes.narrow import find_loop, with_loop
+from tir.codegen.passes.nests import with_body
+from tir.codegen.passes.rebuild import guarded
+from tir.ir import build
+from tir.ir.expr import ZERO, Buffer, Const, Expr, Load
+from tir.ir.index import Linear, at_least_zero, linear
+from tir.ir.stmt import Allocate, Block, Body, For, Func, LoopKind, Stmt, Store, loop_var
+from tir.ir.visit import allocated_buffers, redirect, transform
+
+_LARGEST_WINDOW = 1 << 16
+_MOST_MOVES = 64  # In one step, unless registers were asked for or the step computes as many.
+_MOST_REGISTERS = 1024
+
+
+@dataclass(frozen=True)
+class Front:
+    """In each iteration of the loop at `depth`, the furthest index that is computed in `dim`, times `sign`."""
+
+    depth: int
+    dim: int
+    sign: int
+    at: Linear
+
+
+@dataclass
+class Window:
+    """A buffer that has a storage level, and what lowering has made of it."""
+
+    buffer: Buffer
+    in_registers: bool
+    storage_depth: int
+    compute_depth: int
+    depths: list[int] = field(default_factory=list)  # Of the loops that reuse earlier iterations' values.
+    fronts: list[Front] = field(default_factory=list)
+    box: list[Interval] = field(default_factory=list)  # What one run of the first of those loops writes.
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def slid_along(self, depth: int, box: list[Interval]) -> None:
+        self.box = self.box or box
+        self.depths.append(depth)
+
+
+def folded(func: Func, windows: Sequence[Window]) -> Func:
+    for window in windows:
+        func = _fold(func, window)
+    return func
+
+
+def _fold(func: Func, window: Window) -> Func:
+    buffer = window.buffer
+    group = accesses(without_checks(func), buffer)
+    if buffer in func.params:
+        window.note("it is not folded, since it is the caller's array")
+    if buffer in func.params or not any(access.is_write for access in group):
+        return func
+    loops, shared = group[0].loops, min(shared_depth(*group), window.compute_depth)
+    depth = min([shared, *window.depths])
+    while not window.depths and depth > window.storage_depth and self_contained(group, depth) is not PROVED:
+        depth -= 1
+    if depth == shared:
+        if window.depths:
+            window.note("it is not folded, since it is read after the loop")
+        return func
+    if buffer in allocated_buffers(loops[depth]):
+        return func
+    box = window.box or bounding_box(group, depth, guarded=True)
+    known = {*func.sizes, *(loop.var for loop in loops[:depth])}
+    fits = [fitted(dim, side, loops[:depth], known) for dim, side in zip(buffer.dims, box)]
+    origins, dims = [origin for origin, _ in fits], [size for _, size in fits]
+    cyclic: set[int] = set()
+    shift = _shift(window, group, dims)
+    if shift:
+        front, size = shift
+        origins[front.dim] = (front.at - (size - 1) if front.sign > 0 else -front.at).expr
+        dims[front.dim] = Const(size)
+        window.note(f"dimension {front.dim} is a window of {size}, whose values move along")
+    for dim in range(0 if shift else len(dims)):
+        if size := _cycle(window, group, dim, range(depth, shared), dims[dim]):
+            cyclic.add(dim)
+            origins[dim], dims[dim] = ZERO, Const(size)
+            window.note(f"dimension {dim} is folded to {size}")
+    if not shift and not cyclic:
+        window.note("it is not folded, since no smaller window holds all that is still needed")
+
+    def indices(old: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        return tuple(build.floormod(i, dims[d]) if d in cyclic else build.sub(i, origins[d]) for d, i in enumerate(old))
+
+    new = replace(buffer, dims=tuple(dims), scope="register" if shift else buffer.scope)
+    func = with_loop(_undeclared(func, buffer), loops[depth].var, (Allocate(new), find_loop(func, loops[depth].var)))
+    func = with_body(func, redirect(func.root.body, buffer, new, indices))
+    if shift:
+        loop = find_loop(func, loops[shift[0].depth].var)
+        func = with_loop(func, loop.var, (replace(loop, body=_moves(new, shift[0], loop) + loop.body),))
+    return func
+
+
+def _undeclared(func: Func, buffer: Buffer) -> Func:
+    def rule(stmt: Stmt) -> Stmt | Body | None:
+        if isinstance(stmt, Block) and buffer in stmt.allocs:
+            return replace(stmt, allocs=tuple(other for other in stmt.allocs if other is not buffer))
+        return () if isinstance(stmt, Allocate) and stmt.buffer is buffer else None
+
+    (root,) = transform((func.root,), rule)
+    assert isinstance(root, Block)
+    return replace(func, root=root)
+
+
+def _cycle(window: Window, group: list[Access], dim: int, depths: range, extent: Expr) -> int | None:
+    """The number of slots in which a dimension's elements can take turns, if that is fewer than it has."""
+    loops = [loop.var for loop in group[0].loops[depths.start : depths.stop]]
+    if extent.hi < 2 or all(access.indices[dim].vars.isdisjoint(loops) for access in group):
+        return None
+    for sign in [front.sign for front in window.fronts if front.dim == dim][:1] or (1, -1):
+        if size := live_span(group, dim, depths, sign, min(extent.hi - 1, _LARGEST_WINDOW)):
+            return size
+    return None
+
+
+def _step(front: Front, loop: For) -> Linear:
+    return front.at - stepped(front.at, loop.var, -1)
+
+
+def _shift(window: Window, group: list[Access], dims: list[Expr]) -> tuple[Front, int] | None:
+    """The front to which the indices are made relative, and the window behind it, if the values are to move."""
+    front = window.fronts[-1] if window.fronts else None
+    if front and len(window.depths) == 1 and (window.in_registers or _is_innermost(group, front.dim)):
+        loop = group[0].loops[front.depth]
+        step = _step(front, loop)
+        rows = prod(dim.hi for number, dim in enumerate(dims) if number != front.dim)
+        size = span_behind(group, front.dim, front.at, front.sign, min(dims[front.dim].hi, _LARGEST_WINDOW))
+        if size and holds(at_least_zero(step), [build.lt(loop.start, loop.var)]):
+            moves = rows * (size - max(step.lo, 0))
+            if moves <= (_MOST_REGISTERS if window.in_registers else max(_MOST_MOVES, rows * step.lo)):
+                return front, size
+    if window.in_registers:
+        window.note("it is not in registers, which need a small window that advances along one loop")
+    return None
+
+
+def _is_innermost(group: list[Access], dim: int) -> bool:
+    """Does an innermost loop change the index?"""
+    lasts = [(access, [loop.var for loop in access.loops if loop.length != 1][-1:]) for access in group]
+    return any(not access.indices[dim].vars.isdisjoint(last) for access, last in lasts)
+
+
+def _moves(buffer: Buffer, front: Front, loop: For) -> Body:
+    """Moves the values that survive a step to their new slots, the hindmost first."""
+    step, size = _step(front, loop), buffer.dims[front.dim].lo
+    extents = list(buffer.dims)
+    if step.terms:  # The formula need not hold before the first iteration, where nothing has to move.
+        later = build.lt(loop.start, loop.var)
+        extents[front.dim] = build.select(build.all_of([later, at_least_zero(step - 1)]), (-step + size).expr, ZERO)
+        extents[front.dim] = build.minimum(extents[front.dim], size - 1)
+    else:
+        extents[front.dim] = Const(max(size - step.const, 0) if step.const > 0 else 0)
+    slots = [loop_var("slot", extent) for extent in extents]
+    to: list[Expr] = list(slots)
+    to[front.dim] = slots[front.dim] if front.sign > 0 else build.sub(size - 1, slots[front.dim])
+    source = [build.add(i, (step * front.sign).expr) if dim == front.dim else i for dim, i in enumerate(to)]
+    body: Body = (Store(buffer, tuple(to), Load(buffer, tuple(source))),)
+    for var, extent in zip(slots[::-1], extents[::-1]):
+        body = guarded(build.lt(0, extent.hi), (For(var, extent, body, LoopKind.UNROLLED),))
+    return body

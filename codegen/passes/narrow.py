@@ -1,0 +1,161 @@
+"""The two edits that sliding is made of: starting a loop early, and cutting a stage down to fewer elements."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from tir.analysis.accesses import Access
+from tir.analysis.bounds import holds
+from tir.analysis.producers import Producer
+from tir.analysis.regions import Interval, span
+from tir.analysis.strides import step
+from tir.analysis.windows import greatest
+from tir.codegen.passes.checks import without_checks
+from tir.codegen.passes.nests import with_body
+from tir.codegen.passes.rebuild import guarded
+from tir.ir import build
+from tir.ir.dtype import INDEX
+from tir.ir.expr import ZERO, Buffer, Expr, Op, Var
+from tir.ir.index import Linear, at_least_zero, linear, simplify, slack
+from tir.ir.stmt import Block, BlockId, Body, For, Func, If, Stmt, Store
+from tir.ir.visit import (
+    allocated_buffers,
+    children,
+    map_bodies,
+    map_own_exprs,
+    own_exprs,
+    stored_buffers,
+    substitute,
+    substitute_in,
+    transform,
+    walk,
+)
+
+
+def find_loop(func: Func, var: Var) -> For:
+    return next(stmt for stmt in walk(func.root) if isinstance(stmt, For) and stmt.var is var)
+
+
+def with_loop(func: Func, var: Var, new: Body) -> Func:
+    return with_body(func, transform(func.root.body, lambda s: new if isinstance(s, For) and s.var is var else None))
+
+
+def _shapes_a_buffer(loop: For) -> bool:
+    return any(loop.var in dim.vars for buffer in allocated_buffers(loop) for dim in buffer.dims)
+
+
+def started_early(func: Func, var: Var, start: Expr, blocks: Collection[BlockId]) -> Func:
+    """Starts a loop at `start`. In the added iterations `blocks` repeat the first one, and nothing else runs.
+
+    The function comes back as it is if the statements around the blocks cannot be run again.
+    """
+    loop = find_loop(func, var)
+
+    def is_moved(stmt: Stmt) -> bool:
+        return isinstance(stmt, Block) and stmt.id in blocks
+
+    def holds_moved(stmt: Stmt) -> bool:
+        return any(map(is_moved, walk(stmt)))
+
+    for stmt in walk(loop):
+        if holds_moved(stmt) and not is_moved(stmt):
+            is_plain = all(isinstance(child, For | Block | If | Store) for child in children(stmt))
+            if not is_plain or (isinstance(stmt, Block) and stmt.init) or any(e.has_load for e in own_exprs(stmt)):
+                return func
+    if _shapes_a_buffer(loop):
+        return func
+    early = Var(var.name, INDEX, min(start.lo, var.lo), var.hi)
+    held = {var: build.maximum(early, loop.start)}
+
+    def extended(body: Body) -> Body:
+        result: list[Stmt] = []
+        for stmt in body:
+            if is_moved(stmt):
+                result += substitute_in((stmt,), held)
+            elif holds_moved(stmt):
+                result.append(map_bodies(map_own_exprs(stmt, lambda expr: substitute(expr, held)), extended))
+            else:
+                result.append(If(build.le(loop.start, early), substitute_in((stmt,), {var: early})))
+        return tuple(result)
+
+    extent = simplify(build.sub(loop.end, start))
+    longer = replace(loop, var=early, start=start, extent=extent, body=extended(loop.body))
+    return with_loop(func, var, guarded(at_least_zero(linear(loop.extent) - 1), (longer,)))
+
+
+def narrowed_stage(
+    func: Func,
+    stage: Producer,
+    depth: int,
+    sides: Mapping[int, Interval],
+    element: Sequence[Var],
+    condition: Expr,
+    passengers: Mapping[Buffer, int],
+) -> Func:
+    """Runs a stage only where its `element` is within `sides`, by dimension, and meets `condition`.
+
+    `sides` are fixed in an iteration of the loop at `depth`. A buffer in `passengers` is private to each iteration
+    of so many loops: if the stage is all that shares those with it, it may be skipped along with the stage.
+    """
+    for number in range(len(stage.writes(without_checks(func)))):
+        for dim, side in sides.items():
+            for write in stage.writes(without_checks(func))[number : number + 1]:
+                parts = [p for p in side.conditions(write.indices[dim]) if not holds(p, write.guards, quick=True)]
+                if parts:
+                    shorter = _with_shorter_loop(func, stage, write, depth, write.indices[dim], side, passengers)
+                    func = shorter or _with_predicate(func, write, parts)
+    for write in stage.writes(without_checks(func)):
+        parts = build.conjuncts(substitute(condition, {var: i.expr for var, i in zip(element, write.indices)}))
+        func = _with_predicate(func, write, [part for part in parts if not holds(part, write.guards, quick=True)])
+    return func
+
+
+def _with_predicate(func: Func, write: Access, parts: list[Expr]) -> Func:
+    def rule(stmt: Stmt) -> Stmt | None:
+        if isinstance(stmt, Block) and write.block and stmt.id is write.block.id:
+            return replace(stmt, predicate=build.all_of([*map(simplify, parts), *build.conjuncts(stmt.predicate)]))
+        return None
+
+    return with_body(func, transform(func.root.body, rule)) if parts else func
+
+
+def _with_shorter_loop(
+    func: Func,
+    stage: Producer,
+    write: Access,
+    depth: int,
+    index: Linear,
+    side: Interval,
+    passengers: Mapping[Buffer, int],
+) -> Func | None:
+    """Where one loop of the stage's own sweeps `index`, that loop runs over `side` instead."""
+    sweeping = [level for level in range(depth + 1, len(write.loops)) if write.loops[level].var in index.vars]
+    if len(sweeping) != 1 or (level := sweeping[0]) < stage.compute_depth:
+        return None
+    loop = find_loop(func, write.loops[level].var)
+    others = [b for b in stored_buffers(loop) if b not in stage.buffers and b not in allocated_buffers(loop)]
+    if step(index, loop.var) != 1 or any(passengers.get(buffer, 0) <= level for buffer in others):
+        return None
+    same_sweep = [w for w in stage.writes(without_checks(func)) if w.under(loop.var)]
+    if any(w.indices != write.indices for w in same_sweep) or loop.end.has_load or _shapes_a_buffer(loop):
+        return None
+    most = greatest(side.extent, (), 1, loop.extent.hi)
+    if most is None:
+        return None
+    var = Var(loop.var.name, INDEX, 0, most - 1)
+    value = side.lo + linear(var) - index.partition({loop.var})[1]
+    limits = [case for part in span(loop.start, loop.extent).conditions(value) for case in _cases(part)]
+    inside = build.all_of(c for c in limits if not holds(c, [build.lt(var, side.extent.expr)], quick=True))
+    body = guarded(inside, substitute_in(loop.body, {loop.var: value.expr}))
+    return with_loop(func, loop.var, (replace(loop, var=var, start=ZERO, extent=side.extent.expr, body=body),))
+
+
+def _cases(condition: Expr) -> list[Expr]:
+    """`max(a, b) <= c` as `a <= c` and `b <= c`."""
+    form = slack(condition)
+    for atom, c in form.terms.items() if form else ():
+        if form and build.is_op(atom, Op.MIN if c > 0 else Op.MAX):
+            parts = [at_least_zero(form + (linear(side) - linear(atom)) * c) for side in atom.args]
+            return [case for part in parts for case in _cases(part)]
+    return [condition]
