@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tir.analysis.accesses import Access, accesses, shared_depth
 from tir.analysis.answers import PROVED, Answer, Unknown, all_proved
@@ -61,5 +62,5 @@ def _holds_for(func: Func, block: Block, buffer: Buffer, level: Var | None, same
         if loop.kind in CONCURRENT and loop.length != 1:
             race = race_free([access for access in group if access.under(loop.var)], depth)
             text = f"{loop.kind.value} loop {loop.var.name} is between where {buffer.name} is stored and computed"
-            return race.saying(f"{text}, and {race}") if isinstance(race, Counterexample) else Unknown(text)
+            return replace(race, description=f"{text}: {race}") if isinstance(race, Counterexample) else Unknown(text)
     return PROVED

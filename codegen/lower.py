@@ -20,6 +20,7 @@ from tir.codegen.passes.registers import promote_to_registers
 from tir.codegen.passes.share import share_values
 from tir.codegen.passes.shuffles import use_shuffles
 from tir.codegen.passes.siblings import join_siblings
+from tir.codegen.passes.slide import slide_windows
 from tir.codegen.passes.threads import assign_threads, serialize_small_work
 from tir.codegen.passes.tiles import shape_edge_tiles, shape_tiles, tile_transposes
 from tir.codegen.passes.unfuse import unfuse_loops
@@ -31,6 +32,7 @@ from tir.ir.stmt import Func
 
 LOWERING: list[Pass] = [
     insert_checks,  # Acts on the verifier's findings, which name the statements of the function as given.
+    slide_windows,  # Reads blocks and their storage levels, and allocates the buffers that it folds.
     compact_buffers,  # A parallel or vectorized loop may rest on it for its own copy of a temporary.
     erase_blocks,
     assign_threads,

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from tir.analysis.accesses import guarded_loads
 from tir.analysis.verifier import verify_program
+from tir.codegen.passes.nests import with_body
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.expr import TRUE, Buffer, Expr, Load
-from tir.ir.stmt import Allocate, Block, Body, Check, For, Func, Stmt, Store, loop_var
-from tir.ir.visit import loads_in, map_bodies
+from tir.ir.stmt import Allocate, Block, Body, Check, For, Func, Stmt, Store, cached_fact, loop_var
+from tir.ir.visit import loads_in, map_bodies, transform, walk
 
 _OUT_OF_BOUNDS = "is out of bounds"
 
@@ -39,6 +40,14 @@ def insert_checks(func: Func, target: Target) -> Func:
     (root,) = protected((func.root,))
     assert isinstance(root, Block)
     return replace(func, root=root)
+
+
+@cached_fact
+def without_checks(func: Func) -> Func:
+    """After a failed check the results do not count, so proofs about temporaries may take each check to pass."""
+    if not any(map(is_bounds_check, walk(func.root))):
+        return func
+    return with_body(func, transform(func.root.body, lambda stmt: () if is_bounds_check(stmt) else None))
 
 
 def _starting_with(block: Block, first: Body) -> Block:

@@ -10,8 +10,8 @@ from tir.analysis.answers import PROVED
 from tir.analysis.bounds import holds, upper_bound
 from tir.analysis.regions import Interval, bounding_box
 from tir.analysis.sources import self_contained
-from tir.codegen.passes.checks import is_bounds_check
-from tir.codegen.passes.nests import full_extent, with_body
+from tir.codegen.passes.checks import without_checks
+from tir.codegen.passes.nests import full_extent
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.expr import ZERO, Buffer, Const, Expr, Load, Op, Var
@@ -33,10 +33,7 @@ class _Placement:
 def compact_buffers(func: Func, target: Target) -> Func:
     statements = list(walk(func.root))
     temporaries = [buffer for stmt in statements if isinstance(stmt, Block) for buffer in stmt.allocs]
-    # After a failed check the results do not count, so the proofs may take each check to pass.
-    unchecked = func
-    if any(map(is_bounds_check, statements)):
-        unchecked = with_body(func, transform(func.root.body, lambda stmt: () if is_bounds_check(stmt) else None))
+    unchecked = without_checks(func)
     around: dict[Buffer, tuple[Var, ...]] = {}
     _note_loops_around(func.root, (), around)
     sizes, used = func.sizes, [buffer for buffer in temporaries if buffer in around]
@@ -87,7 +84,7 @@ def _placement(buffer: Buffer, group: list[Access], depth: int, sizes: list[Var]
     used = [access for access in group if access.is_write] if depth > declared else group
     known = {*sizes, *(loop.var for loop in loops[:depth])}
     parts = [
-        _fitted(dim, interval, loops[:depth], known)
+        fitted(dim, interval, loops[:depth], known)
         for dim, interval in zip(buffer.dims, bounding_box(used, depth, guarded=True))
     ]
     origin, dims = tuple(first for first, _ in parts), tuple(size for _, size in parts)
@@ -107,7 +104,7 @@ def _is_private(group: list[Access], depth: int) -> bool:
     return self_contained(group, depth) is PROVED
 
 
-def _fitted(dim: Expr, used: Interval, outer: Sequence[For], known: set[Var]) -> tuple[Expr, Expr]:
+def fitted(dim: Expr, used: Interval, outer: Sequence[For], known: set[Var]) -> tuple[Expr, Expr]:
     """(origin, extent) of one dimension. It stays whole unless a smaller extent serves every iteration."""
     if depends_on_data(used.lo.expr) or not used.lo.vars <= known or not used.hi.vars <= known:
         return ZERO, dim

@@ -25,7 +25,7 @@ from tir.ir import build
 from tir.ir.expr import ZERO, Buffer, Const, Expr, Load
 from tir.ir.index import Linear, at_least_zero, linear
 from tir.ir.stmt import Allocate, Block, Body, For, Func, LoopKind, Stmt, Store, loop_var
-from tir.ir.visit import allocated_buffers, redirect, transform
+from tir.ir.visit import allocated_buffers, loaded_buffers, redirect, stored_buffers, transform
 
 _LARGEST_WINDOW = 1 << 16
 _MOST_MOVES = 64  # In one step, unless registers were asked for or the step computes as many.
@@ -85,7 +85,9 @@ def _fold(func: Func, window: Window) -> Func:
         if window.depths:
             window.note("it is not folded, since it is read after the loop")
         return func
-    if buffer in allocated_buffers(loops[depth]):
+    # Code that never runs has no accesses, but must still be in the scope of the allocation.
+    elsewhere = with_loop(func, loops[depth].var, ()).root
+    if buffer in (*allocated_buffers(loops[depth]), *loaded_buffers(elsewhere), *stored_buffers(elsewhere)):
         return func
     box = window.box or bounding_box(group, depth, guarded=True)
     known = {*func.sizes, *(loop.var for loop in loops[:depth])}

@@ -98,9 +98,9 @@ def narrowed_stage(
     `sides` are fixed in an iteration of the loop at `depth`. A buffer in `passengers` is private to each iteration
     of so many loops: if the stage is all that shares those with it, it may be skipped along with the stage.
     """
-    for number in range(len(stage.writes(without_checks(func)))):
+    for block in stage.blocks:
         for dim, side in sides.items():
-            for write in stage.writes(without_checks(func))[number : number + 1]:
+            for write in replace(stage, blocks=(block,)).writes(without_checks(func)):
                 parts = [p for p in side.conditions(write.indices[dim]) if not holds(p, write.guards, quick=True)]
                 if parts:
                     shorter = _with_shorter_loop(func, stage, write, depth, write.indices[dim], side, passengers)

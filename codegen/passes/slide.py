@@ -273,5 +273,3 @@ def _advance(kept: _Kept, depth: int, dim: int, side: Interval) -> Front | None:
         rear = linear(build.select(later, rear.expr, whole.expr))
     kept.sides[dim] = _oriented(Interval(rear, side.hi), sign)
     return Front(depth, dim, sign, side.hi)
-
-

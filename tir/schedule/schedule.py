@@ -24,6 +24,7 @@ from tir.schedule import (
 )
 from tir.schedule.site import find
 from tir.schedule.state import ScheduleState, primitive
+from tir.schedule.storage import rolling_buffer, store_at
 from tir.schedule.step import Handle, IntRef
 
 if TYPE_CHECKING:
@@ -109,6 +110,9 @@ class Schedule(ScheduleState):
     cache_read = primitive(caches.cache_read)
     cache_write = primitive(caches.cache_write)
     transform_layout = primitive(layout.transform_layout, keeps_marks=True)
+
+    store_at = primitive(store_at, keeps_marks=True)
+    rolling_buffer = primitive(rolling_buffer, keeps_marks=True)
 
     decompose_reduction = primitive(decompose.decompose_reduction)
     rfactor = primitive(rfactor.rfactor)
