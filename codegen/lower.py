@@ -21,6 +21,7 @@ from tir.codegen.passes.share import share_values
 from tir.codegen.passes.shuffles import use_shuffles
 from tir.codegen.passes.siblings import join_siblings
 from tir.codegen.passes.slide import slide_windows
+from tir.codegen.passes.steady import hoist_remainders, peel_warm_up
 from tir.codegen.passes.threads import assign_threads, serialize_small_work
 from tir.codegen.passes.tiles import shape_edge_tiles, shape_tiles, tile_transposes
 from tir.codegen.passes.unfuse import unfuse_loops
@@ -35,6 +36,7 @@ LOWERING: list[Pass] = [
     slide_windows,  # Reads blocks and their storage levels, and allocates the buffers that it folds.
     compact_buffers,  # A parallel or vectorized loop may rest on it for its own copy of a temporary.
     erase_blocks,
+    peel_warm_up,
     assign_threads,
     unfuse_loops,
     hoist_stages,
@@ -53,6 +55,7 @@ LOWERING: list[Pass] = [
     use_shuffles,
     promote_to_registers,  # Needs the constant indices that unrolling gives.
     share_values,
+    hoist_remainders,  # After the passes that put named indices back in place.
     serialize_small_work,  # Counts the instructions that are left.
 ]
 

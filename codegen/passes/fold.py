@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
+from typing import cast
 
 from tir.analysis.accesses import Access, accesses, shared_depth
 from tir.analysis.answers import PROVED
@@ -23,9 +24,9 @@ from tir.codegen.passes.nests import with_body
 from tir.codegen.passes.rebuild import guarded
 from tir.ir import build
 from tir.ir.expr import ZERO, Buffer, Const, Expr, Load
-from tir.ir.index import Linear, at_least_zero, linear
+from tir.ir.index import Linear, at_least_zero
 from tir.ir.stmt import Allocate, Block, Body, For, Func, LoopKind, Stmt, Store, loop_var
-from tir.ir.visit import allocated_buffers, loaded_buffers, redirect, stored_buffers, transform
+from tir.ir.visit import allocated_buffers, loaded_buffers, reallocate, redirect, stored_buffers, transform
 
 _LARGEST_WINDOW = 1 << 16
 _MOST_MOVES = 64  # In one step, unless registers were asked for or the step computes as many.
@@ -84,6 +85,9 @@ def _fold(func: Func, window: Window) -> Func:
     if depth == shared:
         if window.depths:
             window.note("it is not folded, since it is read after the loop")
+        elif depth > window.storage_depth and _is_a_few_scalars(group, depth):
+            (root,) = reallocate((func.root,), buffer, replace(buffer, scope="register"))
+            return replace(func, root=cast(Block, root))
         return func
     # Code that never runs has no accesses, but must still be in the scope of the allocation.
     elsewhere = with_loop(func, loops[depth].var, ()).root
@@ -101,10 +105,10 @@ def _fold(func: Func, window: Window) -> Func:
         dims[front.dim] = Const(size)
         window.note(f"dimension {front.dim} is a window of {size}, whose values move along")
     for dim in range(0 if shift else len(dims)):
-        if size := _cycle(window, group, dim, range(depth, shared), dims[dim]):
+        if slots := _cycle(window, group, dim, range(depth, shared), dims[dim]):
             cyclic.add(dim)
-            origins[dim], dims[dim] = ZERO, Const(size)
-            window.note(f"dimension {dim} is folded to {size}")
+            origins[dim], dims[dim] = ZERO, Const(slots)
+            window.note(f"dimension {dim} is folded to {slots}")
     if not shift and not cyclic:
         window.note("it is not folded, since no smaller window holds all that is still needed")
 
@@ -120,15 +124,20 @@ def _fold(func: Func, window: Window) -> Func:
     return func
 
 
+def _is_a_few_scalars(group: list[Access], depth: int) -> bool:
+    """Is the buffer computed for one element of its consumers at a time? Then it stays so, whatever lowering widens."""
+    if any(loop.length != 1 for access in group if not access.is_write for loop in access.loops[depth:]):
+        return False
+    return prod(side.extent.hi for side in bounding_box(group, depth)) <= _MOST_MOVES
+
+
 def _undeclared(func: Func, buffer: Buffer) -> Func:
     def rule(stmt: Stmt) -> Stmt | Body | None:
         if isinstance(stmt, Block) and buffer in stmt.allocs:
             return replace(stmt, allocs=tuple(other for other in stmt.allocs if other is not buffer))
         return () if isinstance(stmt, Allocate) and stmt.buffer is buffer else None
 
-    (root,) = transform((func.root,), rule)
-    assert isinstance(root, Block)
-    return replace(func, root=root)
+    return replace(func, root=cast(Block, transform((func.root,), rule)[0]))
 
 
 def _cycle(window: Window, group: list[Access], dim: int, depths: range, extent: Expr) -> int | None:

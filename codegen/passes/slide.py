@@ -263,10 +263,7 @@ def _advance(kept: _Kept, depth: int, dim: int, side: Interval) -> Front | None:
         return None
     if written_before(write, depth, build.all_of([later, behind])) is not PROVED:
         return None
-    if holds(at_least_zero(index - side.lo), write.guards):
-        whole = side.lo
-    else:
-        whole = Linear({}, index.lo)
+    whole = side.lo if holds(at_least_zero(index - side.lo), write.guards) else Linear({}, index.lo)
     if not holds(at_least_zero(rear - whole), write.guards):
         rear = sharpened(linear(build.maximum(rear.expr, whole.expr)), write.guards)
     if not holds(later, restricted(write, behind).guards):

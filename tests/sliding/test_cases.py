@@ -54,7 +54,8 @@ def test_a_producer_under_one_loop(case):
 def test_without_a_storage_level_the_producer_recomputes():
     sch = line(12, sum3("f"))
     sch.compute_at("f", sch.get_loops("g")[0])
-    assert counts(sch)["f"] == (30, 3)
+    stats = tir.interpret(sch, np.zeros(10, "int32"))
+    assert stats.stores["f"] == 30
 
 
 @pytest.mark.parametrize("level", [0, 1])

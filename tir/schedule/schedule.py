@@ -24,8 +24,8 @@ from tir.schedule import (
 )
 from tir.schedule.site import find
 from tir.schedule.state import ScheduleState, primitive
-from tir.schedule.storage import rolling_buffer, store_at
 from tir.schedule.step import Handle, IntRef
+from tir.schedule.storage import rolling_buffer, store_at
 
 if TYPE_CHECKING:
     from tir.schedule.trace import Trace

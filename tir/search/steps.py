@@ -133,7 +133,7 @@ class Steps:
                 self.sch.transform_layout(block, ("write", number), laid_out)
         if nest.window:
             with _blaming(stage, "slide"):
-                self.sch.store_at(block, self._loops[nest.loops[home.depth - 1]] if home.depth else None)  # type: ignore
+                self.sch.store_at(block, self._loops[nest.loops[home.depth - 1]] if home.depth else None)
 
     def _finish(self, stmt: Stmt, blocks: Sequence[BlockRef]) -> None:
         """A nest that keeps its loops gets threads on the outermost that may have them, unless it has some."""
