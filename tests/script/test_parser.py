@@ -46,6 +46,10 @@ def program(body):
         ),
         CLEAN.replace('vi, vk = T.axis.remap("SR", [i, k])', "vi = T.axis.S(8, i); vk = T.axis.R((0, 4), k)"),
         CLEAN.replace("with T.init", "T.reads([A[vi, 0:4]])\n            T.writes(B[vi])\n            with T.init"),
+        CLEAN.replace("T.grid(8, 4)", "T.grid((0, 8), len(A.shape) * 2)").replace(
+            '(8, 4), "f', '(8, 4), strides=[4, 1], dtype="f'
+        ),
+        CLEAN.replace("B[vi] = T.float32(0)", "T.buffer_store(B, 0, [vi])"),
         "@I.ir_module\nclass Module:\n" + textwrap.indent(CLEAN.replace("main", "other") + CLEAN, "    "),
     ],
 )
@@ -78,6 +82,22 @@ def test_meaning(formula, expected):
     func = program(f"for i in range(4):\n    A[i] = {formula}")
     tir.interpret(func, result, np.array([0, 100, 200, 255], "uint8"), np.zeros(4, "float32"))
     assert result.tolist() == expected
+
+
+@pytest.mark.parametrize("bounds", [(0, 4, 2), (1, 4, 2), (3, -1, -1), (3, 0, -2), (2, 2, 3), (0, 3, -1)])
+def test_loops_with_a_step(bounds):
+    func = program(f"for i in range{bounds}:\n    A[0] = A[0] * 10 + i + 1")
+    result = np.zeros(4, "int32")
+    tir.interpret(tir.parse(func.script()), result, np.zeros(4, "uint8"), np.zeros(4, "float32"))
+    assert result[0] == int("0" + "".join(str(i + 1) for i in range(*bounds)))
+
+
+@pytest.mark.parametrize("name", ["log2", "log10", "exp2", "tan", "trunc", "isinf", "isfinite"])
+def test_functions_that_are_spelt_with_others(name):
+    func = tir.parse(f"def f(X: T.Buffer(8), Y: T.Buffer(8)):\n for i in range(8):\n  Y[i] = T.{name}(X[i])")
+    x = np.array([-2.5, 0, 1e-30, 1.5707964, 8, 1000, np.inf, np.nan], "float32")
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(tir.build(func)(x), getattr(np, name)(x.astype("float64")).astype("float32"), 2e-7)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +134,7 @@ def test_an_error_shows_its_place(tmp_path):
         ("A[0:2] = 0", r"\(Slice\) is not supported"),
         ("while True:\n    pass", r"\(While\) is not supported"),
         ("for i in T.thread_binding(4, thread='threadIdx.x'):\n    pass", "runs on CPUs"),
-        ("for i in range(0, 4, 2):\n    pass", "a step is not supported"),
+        ("for i in range(0, 4, 0):\n    pass", "a step cannot be 0"),
         ("s = 0\nfor i in range(4):\n    s = s + A[i]\nA[0] = s", "s cannot be changed"),
         ("n = T.int32()\nA[0] = n", "in no parameter's shape"),
         ("for i in range(4):\n    v = T.axis.S(4, i)", "belongs directly in a block"),

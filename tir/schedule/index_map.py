@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +10,11 @@ from typing import Any
 from tir.ir import build
 from tir.ir.dtype import INDEX
 from tir.ir.errors import ProgramError, ScheduleError
-from tir.ir.expr import Const, Expr, Op, Var
+from tir.ir.expr import Expr, Var
 from tir.ir.index import simplify
 from tir.ir.visit import substitute
+from tir.script.operators import to_expr
+from tir.script.symbol import Symbol, unwrapped
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,7 @@ class IndexMap:
             for rest in [p for p in parameters if p.kind is p.VAR_POSITIONAL]:
                 names += [f"{rest.name}_{n}" for n in range((ndim or 0) - len(names))]
             variables = tuple(Var(name) for name in names)
-            result = function(*map(_Symbol, variables))
+            result = function(*map(Symbol, variables))
             indices = tuple(map(_expr, result if isinstance(result, tuple | list) else [result]))
         except (TypeError, ValueError, ProgramError) as error:
             raise ScheduleError(f"cannot read the index map: {error}") from None
@@ -45,26 +46,7 @@ class IndexMap:
         return IndexMap(variables, indices, inverse)
 
 
-def _expr(value: Any) -> Expr:
-    if isinstance(value, _Symbol):
-        return value.expr
-    if isinstance(value, Expr):
-        return build.cast(INDEX, value)
-    return Const(operator.index(value))
-
-
-def _operator(op: Op, reflected: bool = False) -> Callable[[_Symbol, object], _Symbol]:
-    return lambda a, b: _Symbol(build.binary(op, *map(_expr, (b, a) if reflected else (a, b))))
-
-
-@dataclass(frozen=True)
-class _Symbol:
-    expr: Expr
-
-    __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, True)
-    __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, True)
-    __mul__, __rmul__ = _operator(Op.MUL), _operator(Op.MUL, True)
-    __floordiv__, __mod__ = _operator(Op.FLOORDIV), _operator(Op.FLOORMOD)
-
-    def __neg__(self) -> _Symbol:
-        return _Symbol(build.sub(0, self.expr))
+def _expr(value: object) -> Expr:
+    """Integers are exact. Anything else stays as it is, for a map that gives a padding value."""
+    expr = to_expr(unwrapped(value))
+    return build.cast(INDEX, expr) if expr.dtype.is_integer else expr

@@ -5,10 +5,13 @@ from __future__ import annotations
 import ast
 import math
 from collections.abc import Sequence
+from functools import reduce
 
+from tir.ir import build
 from tir.ir.dtype import FLOAT32, DType
 from tir.ir.errors import ProgramError
-from tir.ir.expr import ZERO, Buffer, Const, Expr
+from tir.ir.expr import ONE, ZERO, Buffer, Const, Expr
+from tir.ir.index import simplify
 from tir.ir.limits import MAX_RANK, MAX_SIZE
 from tir.ir.stmt import AnnotationValue
 from tir.script.expressions import ExprReader, dtype_named
@@ -70,6 +73,8 @@ def to_element_type(value: object) -> DType:
 
 
 def to_annotations(value: object) -> dict[str, AnnotationValue]:
+    if value is None:
+        return {}
     if not isinstance(value, dict):
         raise ProgramError(f"expected a dict, not {describe(value)}")
     budget = iter(range(_MAX_ANNOTATION_ITEMS))
@@ -87,7 +92,7 @@ def to_annotations(value: object) -> dict[str, AnnotationValue]:
             raise ProgramError(f"an annotation holds constants, not {describe(item)}")
         return item
 
-    return {key: plain(item) for key, item in value.items()}
+    return {key: plain(item) for key, item in value.items() if item is not None}
 
 
 def _to_alignments(value: object, rank: int) -> tuple[tuple[int, int, int], ...]:
@@ -115,9 +120,10 @@ def buffer_arguments(reader: ExprReader, node: ast.expr, leading: Sequence[str] 
 def read_buffer(reader: ExprReader, name: str, arguments: dict[str, ast.expr]) -> Buffer:
     """Hints about alignment are dropped; what would make the buffer a view of other memory is refused."""
     dims = reader.read(arguments["shape"], to_shape)
-    for option in ("data", "strides", "elem_offset"):
+    defaults = {"data": None, "strides": _row_major(dims) if "strides" in arguments else [], "elem_offset": [ZERO]}
+    for option, default in defaults.items():
         node = arguments.get(option)
-        if node and (option == "data" or not _is_default(reader.value(node))):
+        if node and (default is None or reader.read(node, _to_indices) not in ([], default)):
             raise reader.source.error(node, f"{option} is not supported: buffers are dense, row-major and distinct")
     dtype = reader.read(arguments["dtype"], to_element_type) if "dtype" in arguments else FLOAT32
     scope = reader.read(arguments["scope"], to_text) if "scope" in arguments else ""
@@ -126,5 +132,10 @@ def read_buffer(reader: ExprReader, name: str, arguments: dict[str, ast.expr]) -
     return Buffer(name, dims, dtype, scope or "global", alignments)
 
 
-def _is_default(value: object) -> bool:
-    return not value or (isinstance(value, Expr) and to_index(value) is ZERO)
+def _to_indices(value: object) -> list[Expr]:
+    items = [] if value is None else value if isinstance(value, list) else [value]
+    return [simplify(to_scalar_index(item)) for item in items]
+
+
+def _row_major(dims: Sequence[Expr]) -> list[Expr]:
+    return [simplify(reduce(build.mul, dims[axis + 1 :], ONE)) for axis in range(len(dims))]

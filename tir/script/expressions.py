@@ -37,6 +37,11 @@ _PREFIX: dict[type[ast.unaryop], Callable[[Any], object]] = {
     ast.Not: operators.logical_not,
     ast.Invert: operators.invert,
 }
+_ON_VALUES: dict[str, Callable[..., object]] = {
+    **dict.fromkeys(("meta_var", "bind", "Bind", "StringImm", "target", "assume"), lambda value: value),
+    "Range": lambda *bounds: list(bounds),
+    "len": len,
+}
 _MAX_ITEMS = 4096
 _COMMON_DTYPES = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "float32", "float64")
 
@@ -102,7 +107,7 @@ class ExprReader:
         return value
 
     def element(self, buffer: Buffer, subscript: ast.expr) -> Load:
-        parts = subscript.elts if isinstance(subscript, ast.Tuple) else [subscript]
+        parts = subscript.elts if isinstance(subscript, ast.Tuple | ast.List) else [subscript]
         indices: list[Expr] = [self.read(part, to_index) for part in parts]
         if len({index.dtype.lanes for index in indices} - {1}) > 1:
             raise ProgramError("the indices are vectors of different lengths")
@@ -202,7 +207,7 @@ class ExprReader:
 
     def _call(self, node: ast.Call) -> object:
         name = callee(node)
-        function = FUNCTIONS.get(name)
+        function = FUNCTIONS.get(name) or _ON_VALUES.get(name)
         if function is None:
             return self._conversion(name, node)
         args = self.values(node.args)

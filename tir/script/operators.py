@@ -20,7 +20,7 @@ Operand: TypeAlias = Expr | Number
 MAX_LITERAL_BITS = 1100  # Enough for any float64 written out in full.
 _NOT_FINITE = ("inf", "+inf", "-inf", "nan", "-nan")
 _KEEP_NARROW = COMPARISONS | {Op.SHL, Op.SHR, Op.BIT_AND, Op.BIT_OR, Op.BIT_XOR}
-_UINT64 = dtype_of("uint64")
+_UINT64, _FLOAT64 = dtype_of("uint64"), dtype_of("float64")
 _LARGEST_FLOAT = {16: 65504.0, 32: 3.4028234663852886e38, 64: sys.float_info.max}
 _ON_NUMBERS: dict[Op, Callable[[Any, Any], Number]] = {
     Op.ADD: operator.add,
@@ -154,14 +154,28 @@ def invert(value: object) -> Expr:
     return logical_not(expr) if expr.dtype.kind == "bool" else binary(Op.BIT_XOR, expr, build.const(-1, expr.dtype))
 
 
-def select(op: Op, condition: object, a: object, b: object) -> Expr:
-    return build.select(to_condition(condition), *unify(a, b), op)
+def select(op: Op, condition: object, true_value: object, false_value: object) -> Expr:
+    return build.select(to_condition(condition), *unify(true_value, false_value), op)
 
 
 def _math(op: Op, value: object) -> Expr:
     expr = to_expr(value)
     keeps_integers = op in (Op.ABS, Op.FLOOR, Op.CEIL, Op.ROUND)
     return build.unary(op, expr if keeps_integers or expr.dtype.is_float else build.cast(FLOAT32, expr))
+
+
+def _in_float64(formula: Callable[[Expr], Expr]) -> Callable[[object], Expr]:
+    """A function that the IR lacks. The extra digits absorb the rounding of the formula's steps."""
+
+    def function(x: object) -> Expr:
+        expr = to_expr(x)
+        return build.cast(expr.dtype if expr.dtype.is_float else FLOAT32, formula(build.cast(_FLOAT64, expr)))
+
+    return function
+
+
+def _truncated(x: object) -> Expr:
+    return select(Op.SELECT, binary(Op.LT, x, 0), _math(Op.CEIL, x), _math(Op.FLOOR, x))
 
 
 def _chain(op: Op, first: object, *others: object) -> Expr:
@@ -257,7 +271,7 @@ FUNCTIONS: dict[str, Callable[..., Operand]] = {
     "fabs": partial(_math, Op.ABS),
     "nearbyint": partial(_math, Op.ROUND),
     "Select": partial(select, Op.SELECT),
-    "if_then_else": partial(select, Op.IF_THEN_ELSE),
+    "if_then_else": lambda cond, t, f: select(Op.IF_THEN_ELSE, cond, t, f),
     "Div": _divide,
     "div": _divide,
     "GT": lambda a, b: binary(Op.LT, b, a),
@@ -265,6 +279,15 @@ FUNCTIONS: dict[str, Callable[..., Operand]] = {
     "Not": logical_not,
     "bitwise_not": invert,
     "isnan": lambda x: binary(Op.NE, x, x),
+    "isinf": lambda x: binary(Op.EQ, _math(Op.ABS, x), math.inf),
+    "isfinite": lambda x: binary(Op.LT, _math(Op.ABS, x), math.inf),
+    "trunc": _truncated,
+    "fma": lambda a, b, c: binary(Op.ADD, binary(Op.MUL, a, b), c),
+    "exp2": lambda x: binary(Op.POW, 2.0, x),
+    "exp10": lambda x: binary(Op.POW, 10.0, x),
+    "log2": _in_float64(lambda x: binary(Op.DIV, _math(Op.LOG, x), math.log(2))),
+    "log10": _in_float64(lambda x: binary(Op.DIV, _math(Op.LOG, x), math.log(10))),
+    "tan": _in_float64(lambda x: binary(Op.DIV, _math(Op.SIN, x), _math(Op.COS, x))),
     "ceildiv": lambda a, b: binary(Op.FLOORDIV, binary(Op.ADD, a, infix(Op.SUB, b, 1)), b),
     "likely": to_condition,
     "Cast": lambda dtype, value: convert(to_dtype(dtype), value),

@@ -15,10 +15,10 @@ from tir.ir.expr import TRUE, Buffer, Var, size_var
 from tir.ir.limits import MAX_SIZE, MAX_SIZE_INT32
 from tir.ir.stmt import AnnotationValue, Block, Func, Scalar
 from tir.ir.visit import allocated_buffers, free_vars
+from tir.script.blocks import BlockReader
 from tir.script.declarations import buffer_arguments, declared_type, read_buffer, to_annotations, to_element_type
 from tir.script.expressions import dtype_named
 from tir.script.source import Source, callee, read_text, suggestion
-from tir.script.statements import StmtReader
 
 _SIZE_LIMITS = {INT32: MAX_SIZE_INT32, INT64: MAX_SIZE}
 
@@ -84,7 +84,7 @@ def _pairs(node: ast.stmt) -> list[tuple[str, ast.expr]]:
     return [(target.id, value) for target, value in pairs if isinstance(target, ast.Name)]
 
 
-class _FuncReader(StmtReader):
+class _FuncReader(BlockReader):
     def __init__(self, source: Source, scope: dict[str, object]) -> None:
         super().__init__(source, scope)
         self._attrs: dict[str, AnnotationValue] = {}
@@ -137,6 +137,8 @@ class _FuncReader(StmtReader):
                 raise self.source.error(handle, "T.match_buffer needs a T.handle parameter, and takes each once")
             self._matches[handle.id] = pairs[0][0], arguments
             return True
+        if len(pairs) == 1 and callee(pairs[0][1]) == "meta_var":
+            self.read_constant(node)  # A parameter's shape may use it. It is read again in its place.
         sizes = [(name, dtype) for name, value in pairs if (dtype := declared_type(self, value))]
         if not sizes or len(sizes) < len(pairs):
             return False

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 from tir.ir import build
 from tir.ir.dtype import INDEX, DType
 from tir.ir.errors import ProgramError
-from tir.ir.expr import ONE, TRUE, ZERO, Buffer, Expr, Op, Var
+from tir.ir.expr import ZERO, Buffer, Expr, Var
+from tir.ir.index import simplify
 from tir.ir.limits import MAX_LOOP_DEPTH, MAX_SIZE, MAX_STATEMENT_DEPTH
-from tir.ir.spelling import MEMORY_KEY, STORE_AT_KEY, exact_value, extent_between, written_type
+from tir.ir.spelling import exact_value, extent_between, written_type
 from tir.ir.stmt import (
     Allocate,
     AnnotationValue,
-    Axis,
     AxisKind,
     Block,
     Body,
@@ -26,52 +27,37 @@ from tir.ir.stmt import (
     Let,
     LoopKind,
     Stmt,
-    Storage,
     Store,
     loop_var,
 )
-from tir.ir.visit import free_vars, loaded_buffers, read_buffers, stored_buffers, substitute, write_buffers
 from tir.script.declarations import buffer_arguments, read_buffer, to_annotations, to_scalar_index, to_text
 from tir.script.expressions import INFIX, ExprReader, within_limits
-from tir.script.operators import binary, convert, describe, to_condition, to_dtype, to_expr
+from tir.script.operators import binary, convert, to_condition, to_dtype, to_expr, to_int
 from tir.script.source import Source, callee, suggestion
 
 _LOOP_KINDS = {"range": LoopKind.SERIAL, "grid": LoopKind.SERIAL, **{kind.value: kind for kind in LoopKind}}
-_AXIS_LETTERS = {"S": AxisKind.SPATIAL, "R": AxisKind.REDUCE}
-_AXIS_KINDS = {f"axis.{name}": kind for name, kind in (_AXIS_LETTERS | {k.value: k for k in AxisKind}).items()}
-_BLOCK_ALLOCATIONS = ("alloc_buffer", "sblock_alloc_buffer")
-_BLOCK_HEAD = ("where", "reads", "writes", "block_attr", "sblock_attr")
+AXIS_LETTERS = {"S": AxisKind.SPATIAL, "R": AxisKind.REDUCE}
+AXIS_KINDS = {f"axis.{name}": kind for name, kind in (AXIS_LETTERS | {k.value: k for k in AxisKind}).items()}
+BLOCK_ALLOCATIONS = ("alloc_buffer", "sblock_alloc_buffer")
+BLOCK_HEAD = ("where", "reads", "writes", "block_attr", "sblock_attr")
 _UNDEFINED = object()
 
 
 @dataclass(frozen=True)
-class _Domain:
+class Domain:
     start: Expr
     extent: Expr
     types: tuple[DType, ...]  # In which its bounds are written.
 
 
-@dataclass
-class BlockHead:
-    """What the statements directly in a block say about it."""
-
-    axes: list[Axis] = field(default_factory=list)
-    predicate: Expr = TRUE
-    init: Body | None = None
-    allocs: list[Buffer] = field(default_factory=list)
-    listed: dict[str, list[Buffer]] = field(default_factory=dict)
-    annotations: dict[str, AnnotationValue] = field(default_factory=dict)
-    storage: Storage | None = None
-
-
-def _to_scalar_condition(value: object) -> Expr:
+def to_scalar_condition(value: object) -> Expr:
     condition = to_condition(value)
     if condition.dtype.lanes > 1:
         raise ProgramError("expected one condition, not a vector of them")
     return condition
 
 
-def _to_domain(bounds: object) -> _Domain:
+def to_domain(bounds: object) -> Domain:
     written = [to_expr(bound) for bound in (bounds if isinstance(bounds, list) else [bounds])]
     if len(written) not in (1, 2):
         raise ProgramError("expected an end, or a start and an end")
@@ -79,14 +65,14 @@ def _to_domain(bounds: object) -> _Domain:
     extent = extent_between(start, to_scalar_index(written[-1]))
     if extent.lo > MAX_SIZE:
         raise ProgramError(f"the extent is larger than the limit of {MAX_SIZE}")
-    return _Domain(start, extent, tuple([bound.dtype for bound in written]))
+    return Domain(start, extent, tuple([bound.dtype for bound in written]))
 
 
-class StmtReader(ExprReader):
+class StmtReader(ExprReader, ABC):
     def __init__(self, source: Source, scope: dict[str, object]) -> None:
         super().__init__(source, scope)
         self._hidden: list[tuple[str, object]] = []  # What each name meant before its latest definition.
-        self._loops: dict[Expr, _Domain] = {}  # The enclosing ones, by variable.
+        self._loops: dict[Expr, Domain] = {}  # The enclosing ones, by variable.
         self._depth = 0
         self._let_depths: dict[object, int] = {}  # How deep the body is that holds each let.
 
@@ -116,12 +102,16 @@ class StmtReader(ExprReader):
             raise self.source.error(target, "a name is repeated")
         return names
 
-    def _body(self, nodes: Sequence[ast.stmt], head: BlockHead | None = None) -> Body:
+    @abstractmethod
+    def block(self, name: str, nodes: Sequence[ast.stmt]) -> Block: ...
+
+    def _body(self, nodes: Sequence[ast.stmt], takes: Callable[[ast.stmt, list[Stmt]], bool] | None = None) -> Body:
+        """`takes` sees each statement first, with those before it, and says whether it has dealt with it."""
         body: list[Stmt] = []
         with self._nested_scope():
             for node in nodes:
                 try:
-                    if not (head and self._read_into_head(node, head, body)):
+                    if not (takes and takes(node, body)):
                         body += self._statement(node)
                 except ProgramError as problem:
                     raise self.source.error(node, problem) from None
@@ -143,7 +133,10 @@ class StmtReader(ExprReader):
             return (self._if(node),)
         if isinstance(node, ast.Assert):
             message = self.read(node.msg, to_text) if node.msg else "an assertion failed"
-            return (Check(self.read(node.test, _to_scalar_condition), message),)
+            return (Check(self.read(node.test, to_scalar_condition), message),)
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and callee(node.value) == "buffer_store":
+            given = self.arguments(node.value, ["buffer", "value", "indices"])
+            return (self._store(ast.Subscript(given["buffer"], given["indices"]), self.value(given["value"])),)
         if isinstance(node, ast.Expr):
             self._without_effect(node.value)
         elif not isinstance(node, ast.Pass):
@@ -166,11 +159,11 @@ class StmtReader(ExprReader):
         name = callee(node)
         if name in ("evaluate", "assume") and isinstance(node, ast.Call):
             self.values(node.args)
-        elif name in _BLOCK_HEAD:
+        elif name in BLOCK_HEAD:
             raise ProgramError(f"T.{name} belongs directly in a block")
         elif name and isinstance(node, ast.Call):
             raise ProgramError(
-                f"the statement {name} is not supported{suggestion(name, (*_BLOCK_HEAD, 'func_attr'), 'T.')}"
+                f"the statement {name} is not supported{suggestion(name, (*BLOCK_HEAD, 'func_attr'), 'T.')}"
             )
         elif not isinstance(node, ast.Constant):
             raise ProgramError("this expression does nothing")
@@ -179,16 +172,16 @@ class StmtReader(ExprReader):
         if isinstance(target, ast.Subscript):
             return (self._store(target, self.value(node)),)
         name = callee(node) if isinstance(node, ast.Call) else ""
-        if name == "decl_buffer" or name in _BLOCK_ALLOCATIONS:
+        if name == "decl_buffer" or name in BLOCK_ALLOCATIONS:
             return (Allocate(self._temporary(target, node)),)
         if name == "match_buffer":
             raise ProgramError("T.match_buffer is supported only for parameters, at the top of the function")
-        if name in _AXIS_KINDS or name == "axis.remap":
+        if name in AXIS_KINDS or name == "axis.remap":
             raise ProgramError(f"T.{name} belongs directly in a block")
         if name.startswith("axis."):
-            raise ProgramError(f"T.{name} is not supported{suggestion(name, [*_AXIS_KINDS, 'axis.remap'], 'T.')}")
-        if name == "meta_var" and isinstance(node, ast.Call):
-            self.define(self.names(target, 1)[0], self.value(self.arguments(node, ["value"])["value"]))
+            raise ProgramError(f"T.{name} is not supported{suggestion(name, [*AXIS_KINDS, 'axis.remap'], 'T.')}")
+        if name == "meta_var":
+            self.define(self.names(target, 1)[0], self.value(node))
             return ()
         value = self.value(node)
         if isinstance(target, ast.Tuple) and isinstance(value, list):
@@ -224,10 +217,21 @@ class StmtReader(ExprReader):
         self._let_depths[self.scope[name]] = self._depth
         return Let(var, exact or value)
 
-    def _variable(self, name: str, domain: _Domain) -> Var:
+    def _variable(self, name: str, domain: Domain) -> Var:
         var = loop_var(name, domain.extent, domain.start)
         self.define(name, build.cast(written_type(var, *domain.types), var))
         return var
+
+    def _loop_variable(self, name: str, domain: Domain, step: int) -> tuple[Var, Domain]:
+        """A loop with a step counts its iterations from 0, and its name stands for the value in the text."""
+        if step == 1:
+            return self._variable(name, domain), domain
+        span = build.mul(domain.extent, 1 if step > 0 else -1)
+        counted = Domain(ZERO, simplify(build.floordiv(build.add(span, abs(step) - 1), abs(step))), domain.types)
+        var = loop_var(name, counted.extent)
+        value = build.add(domain.start, build.mul(var, step))
+        self.define(name, build.cast(written_type(value, *domain.types), value))
+        return var, counted
 
     def _loop(self, node: ast.For) -> Stmt:
         call, name = node.iter, callee(node.iter)
@@ -237,20 +241,23 @@ class StmtReader(ExprReader):
         if node.orelse:
             raise self.source.error(node.orelse[0], "a loop cannot have an else")
         annotations: dict[str, AnnotationValue] = {}
+        step = 1
         if name == "grid" and not call.keywords and call.args:
-            domains = [_to_domain([extent]) for extent in self.values(call.args)]
+            domains = [to_domain(extent) for extent in self.values(call.args)]
         else:
             given = self.arguments(call, [], ["start", "stop", "step", "annotations"])
-            if "step" in given and self.read(given["step"], to_scalar_index) is not ONE:
-                raise self.source.error(given["step"], "a step is not supported; multiply the loop variable instead")
-            domains = [_to_domain([self.value(given[bound]) for bound in ("start", "stop") if bound in given])]
+            if "step" in given and not (step := self.read(given["step"], to_int)):
+                raise self.source.error(given["step"], "a step cannot be 0")
+            domains = [to_domain([self.value(given[bound]) for bound in ("start", "stop") if bound in given])]
             if "annotations" in given:
                 annotations = self.read(given["annotations"], to_annotations)
+        if step != 1 and domains[0].start.has_load:
+            raise ProgramError("a loop with a step cannot load its start; give that a name first")
         if not 0 < len(domains) <= MAX_LOOP_DEPTH - len(self._loops):
             raise ProgramError(f"loops nest from 1 to the limit of {MAX_LOOP_DEPTH} deep")
         with self._nested_scope():
             names = self.names(node.target, len(domains))
-            loops = {self._variable(var_name, domain): domain for var_name, domain in zip(names, domains)}
+            loops = dict(self._loop_variable(var_name, domain, step) for var_name, domain in zip(names, domains))
             self._loops.update(loops.items())
             body = self._body(node.body)
         for var, domain in reversed(loops.items()):
@@ -263,8 +270,8 @@ class StmtReader(ExprReader):
         name = callee(call)
         if len(node.items) == 1 and isinstance(call, ast.Call):
             if name in ("block", "sblock") and target is None:
-                given = self.arguments(call, [], ["name"])
-                return (self.block(self.read(given["name"], to_text) if given else "", node.body),)
+                given = self.arguments(call, [], ["name", "no_realize"])
+                return (self.block(self.read(given["name"], to_text) if "name" in given else "", node.body),)
             if name == "LetStmt" and target:
                 given = self.arguments(call, ["value"], ["type_annotation"])
                 with self._nested_scope():
@@ -273,132 +280,3 @@ class StmtReader(ExprReader):
         if name == "init":
             raise ProgramError("T.init belongs directly in a block")
         raise self.source.error(call, f"`with {name}` is not supported{suggestion(name, ['block', 'init'], 'T.')}")
-
-    def block(self, name: str, nodes: Sequence[ast.stmt]) -> Block:
-        head, first_load = BlockHead(), len(self.loaded)
-        body = self._body(nodes, head)
-        block = Block(
-            name,
-            tuple(head.axes),
-            body,
-            head.init or (),
-            head.predicate,
-            tuple(head.allocs),
-            annotations=head.annotations,
-            storage=head.storage,
-        )
-        return self._in_listed_order(block, head.listed, first_load) if head.axes or head.listed else block
-
-    def _in_listed_order(self, block: Block, listed: dict[str, list[Buffer]], first_load: int) -> Block:
-        reads, writes = (
-            tuple(b for b in dict.fromkeys(listed.get(key, ())) if b not in block.allocs) for key in ("reads", "writes")
-        )
-        derived = read_buffers(block)
-        if "reads" not in listed and self.last_swap > first_load:
-            reads = tuple(b for b in dict.fromkeys(self.loaded[first_load:]) if b in derived)
-        if list(reads) != derived[: len(reads)]:
-            block = replace(block, reads=reads)
-        if writes and list(writes) != write_buffers(block)[: len(writes)]:
-            block = replace(block, writes=writes)
-        return block
-
-    def _read_into_head(self, node: ast.stmt, head: BlockHead, earlier: Sequence[Stmt]) -> bool:
-        """Reads `node` if it describes the block itself. The statements `earlier` in the block run after its head."""
-        if isinstance(node, ast.With):
-            if callee(node.items[0].context_expr) != "init":
-                return False
-            if head.init is not None:
-                raise ProgramError("a block has one T.init")
-            head.init = self._init(node, earlier)
-            return True
-        if not (isinstance(node, ast.Assign | ast.Expr | ast.AnnAssign) and isinstance(call := node.value, ast.Call)):
-            return False
-        name = callee(call)
-        if isinstance(node, ast.Expr):
-            if name in _BLOCK_HEAD:
-                self._describe(name, call, head, earlier)
-            return name in _BLOCK_HEAD
-        target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-        if name in _BLOCK_ALLOCATIONS:
-            buffer = self._temporary(target, call)
-            head.allocs.append(replace(buffer, dims=tuple([_before(earlier, dim) for dim in buffer.dims])))
-            self.scope[buffer.name] = head.allocs[-1]
-        elif name == "axis.remap":
-            self._remap(target, call, head)
-        elif name in _AXIS_KINDS:
-            given = self.arguments(call, ["dom", "binding"], ["dtype"])
-            domain, binding = self.read(given["dom"], _to_domain), self.read(given["binding"], to_scalar_index)
-            start, extent, binding = (_outside(head, earlier, e) for e in (domain.start, domain.extent, binding))
-            var = self._variable(self.names(target, 1)[0], _Domain(start, extent, domain.types))
-            head.axes.append(Axis(var, _AXIS_KINDS[name], extent, binding, start))
-        else:
-            return False
-        return True
-
-    def _init(self, node: ast.With, earlier: Sequence[Stmt]) -> Body:
-        init = self._body(node.body)
-        if not earlier:
-            return init
-        used = frozenset[Var]().union(*map(free_vars, init))
-        touched = {buffer for stmt in init for buffer in (*loaded_buffers(stmt), *stored_buffers(stmt))}
-        for stmt in earlier:
-            if (isinstance(stmt, Let) and stmt.var in used) or (isinstance(stmt, Allocate) and stmt.buffer in touched):
-                raise ProgramError("T.init runs before the rest of its block, so it cannot use what that defines")
-        return init
-
-    def _remap(self, target: ast.expr, call: ast.Call, head: BlockHead) -> None:
-        given = self.arguments(call, ["kinds", "bindings"], ["dtype"])
-        letters, bindings = self.read(given["kinds"], to_text), self.value(given["bindings"])
-        if not isinstance(bindings, list) or len(bindings) != len(letters) or letters.strip("SR"):
-            raise self.source.error(call, "T.axis.remap needs a list of loop variables, and an S or an R for each")
-        for name, letter, value in zip(self.names(target, len(letters)), letters, bindings):
-            binding = to_scalar_index(value)
-            if (domain := self._loops.get(binding)) is None:
-                raise self.source.error(
-                    given["bindings"], f"T.axis.remap needs loop variables, and {binding} is not one"
-                )
-            head.axes.append(
-                Axis(self._variable(name, domain), _AXIS_LETTERS[letter], domain.extent, binding, domain.start)
-            )
-
-    def _describe(self, name: str, call: ast.Call, head: BlockHead, earlier: Sequence[Stmt]) -> None:
-        if name == "where":
-            condition = self.read(self.arguments(call, ["predicate"])["predicate"], _to_scalar_condition)
-            head.predicate = build.binary(Op.AND, head.predicate, _outside(head, earlier, condition))
-        elif name in ("reads", "writes"):
-            regions = [r for arg in call.args for r in (arg.elts if isinstance(arg, ast.List | ast.Tuple) else [arg])]
-            buffers = [self.buffer(r.value if isinstance(r, ast.Subscript) else r) for r in regions]
-            inside = [stmt.buffer for stmt in earlier if isinstance(stmt, Allocate)]
-            head.listed.setdefault(name, []).extend(buffer for buffer in buffers if buffer not in inside)
-        else:
-            attributes = self.value(self.arguments(call, ["attrs"])["attrs"])
-            if isinstance(attributes, dict) and STORE_AT_KEY in attributes:
-                attributes = dict(attributes)
-                head.storage = self._storage(attributes.pop(STORE_AT_KEY), attributes.pop(MEMORY_KEY, "auto"))
-            head.annotations.update(to_annotations(attributes))
-
-    def _storage(self, level: object, memory: object) -> Storage:
-        loop = None if level is None else to_scalar_index(level)
-        if loop is not None and not (isinstance(loop, Var) and loop in self._loops):
-            raise ProgramError(f"{STORE_AT_KEY} needs an enclosing loop's variable or None, not {describe(level)}")
-        if memory not in ("auto", "register"):
-            raise ProgramError(f'{MEMORY_KEY} is "auto" or "register"')
-        return Storage(loop, "auto" if memory == "auto" else "register")
-
-
-def _before(earlier: Sequence[Stmt], expr: Expr) -> Expr:
-    """`expr` as the head of a block can say it: without the lets of its body."""
-    for stmt in reversed(earlier):
-        if isinstance(stmt, Let) and stmt.var in expr.vars:
-            if stmt.value.has_load:
-                raise ProgramError(f"{stmt.var.name} is computed after the head of its block, which cannot use it")
-            expr = within_limits(substitute(expr, {stmt.var: stmt.value}))
-    return expr
-
-
-def _outside(head: BlockHead, earlier: Sequence[Stmt], expr: Expr) -> Expr:
-    """`expr` in terms of the variables outside a block."""
-    if not expr.vars:
-        return expr
-    bindings = {axis.var: axis.binding for axis in head.axes}
-    return within_limits(substitute(_before(earlier, expr), bindings))
