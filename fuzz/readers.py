@@ -15,6 +15,7 @@ import time
 import tomllib
 import warnings
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import atheris
@@ -30,6 +31,8 @@ DATA = Path(__file__).parent.parent / "tests" / "data"
 CPU_SECONDS = 5
 RECORDS = [json.loads(line) for line in (DATA / "tvm/traces.jsonl").read_text().splitlines()]
 MATMUL = tir.load(DATA / "tvm/database/matmul.py")
+PROGRAMS = {record["name"]: record["program"] for record in RECORDS}
+PROGRAMS |= {path.stem: tomllib.loads(path.read_text())["program"] for path in sorted(DATA.glob("hazards/*.toml"))}
 TOKEN = re.compile(rb'\w+|"[\w.]*"|\s+|.', re.DOTALL)
 EDGES = b'0 -1 1 2147483648 9223372036854775807 1e999 0.5 None null true [] {} () "" "None" * ** ~ not'.split()
 
@@ -44,12 +47,19 @@ def read_program(path):
     assert again == func, f"the printed text parses to another function:\n{text}"
 
 
+@cache
+def program_named(name):
+    return tir.parse(PROGRAMS[name])
+
+
 def read_trace(path):
+    """A last comment names the program to replay it on."""
     trace = tir.Trace.load(path)
     str(trace)
     with suppress(tir.Error):
         json.dumps(trace.to_json())
-    trace.apply(tir.Schedule(MATMUL, seed=0))
+    name = path.read_bytes().rpartition(b"# ")[2].strip().decode(errors="replace")
+    trace.apply(tir.Schedule(program_named(name) if name in PROGRAMS else MATMUL, seed=0))
 
 
 def read_database(path):
@@ -66,13 +76,14 @@ def read_database(path):
 
 def program_seeds():
     yield from (path.read_text() for path in sorted(DATA.rglob("*.py")))
-    yield from (tomllib.loads(path.read_text())["program"] for path in sorted(DATA.glob("hazards/*.toml")))
-    yield from (record["program"] for record in RECORDS[::8])
+    yield from dict.fromkeys(PROGRAMS.values())
 
 
 def trace_seeds():
     for record in RECORDS[::4]:
-        yield from (record["python"], json.dumps(record["trace"]))
+        yield from (f"{record['python']}\n# {record['name']}", json.dumps(record["trace"]))
+    for path in sorted(DATA.glob("hazards/*.toml")):
+        yield f"{tomllib.loads(path.read_text())['steps']}\n# {path.stem}"
 
 
 def database_seeds():
@@ -86,6 +97,7 @@ def mutator(seeds):
     """Changes whole tokens and lines most of the time: changed bytes rarely get past Python's or JSON's syntax."""
     words = sorted({token for seed in seeds for token in TOKEN.findall(seed) if len(token) < 40})
     words += [name.encode() for name in tir.script.operators.FUNCTIONS]
+    words += [name.encode() for name in tir.schedule.state.PRIMITIVES]
     lines = sorted({line for seed in seeds for line in seed.splitlines() if len(line) < 400})
 
     def mutate(data, max_size, seed):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from tir.ir import build
 from tir.ir.dtype import INDEX, INT32, INT64, DType
-from tir.ir.expr import ZERO, Apply, Const, Expr, Op, Var
+from tir.ir.expr import ZERO, Apply, Const, Expr, Op
 from tir.ir.index import linear
 
 STORE_AT_KEY = "tir.store_at"
 MEMORY_KEY = "tir.memory"
 
 
-def written_type(var: Var, *bounds: DType) -> DType:
+def written_type(var: Expr, *bounds: DType) -> DType:
     """The type that a loop or block variable has in text, given the types in which its bounds are written."""
     if build.fits(var, INT32) and all(dtype.bits <= 32 for dtype in bounds):
         return INT32

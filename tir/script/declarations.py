@@ -138,4 +138,5 @@ def _to_indices(value: object) -> list[Expr]:
 
 
 def _row_major(dims: Sequence[Expr]) -> list[Expr]:
-    return [simplify(reduce(build.mul, dims[axis + 1 :], ONE)) for axis in range(len(dims))]
+    one: Expr = ONE
+    return [simplify(reduce(build.mul, dims[axis + 1 :], one)) for axis in range(len(dims))]

@@ -246,8 +246,8 @@ class StmtReader(ExprReader, ABC):
             domains = [to_domain(extent) for extent in self.values(call.args)]
         else:
             given = self.arguments(call, [], ["start", "stop", "step", "annotations"])
-            if "step" in given and not (step := self.read(given["step"], to_int)):
-                raise self.source.error(given["step"], "a step cannot be 0")
+            if "step" in given and not 0 < abs(step := self.read(given["step"], to_int)) <= MAX_SIZE:
+                raise self.source.error(given["step"], f"a step cannot be 0, or larger than {MAX_SIZE}")
             domains = [to_domain([self.value(given[bound]) for bound in ("start", "stop") if bound in given])]
             if "annotations" in given:
                 annotations = self.read(given["annotations"], to_annotations)
