@@ -9,6 +9,7 @@ from tir.analysis.verifier import verify_program
 from tir.codegen.passes.checks import insert_checks
 from tir.codegen.passes.coalesce import coalesce_loops
 from tir.codegen.passes.compact import compact_buffers
+from tir.codegen.passes.effort import choose_effort
 from tir.codegen.passes.erase import erase_blocks
 from tir.codegen.passes.inits import hoist_inits
 from tir.codegen.passes.invariants import hoist_stages
@@ -37,6 +38,7 @@ LOWERING: list[Pass] = [
     compact_buffers,  # A parallel or vectorized loop may rest on it for its own copy of a temporary.
     erase_blocks,
     peel_warm_up,
+    choose_effort,
     assign_threads,
     unfuse_loops,
     hoist_stages,

@@ -5,17 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from tir.codegen.passes.effort import unless_small
 from tir.codegen.passes.nests import (
     BORDER,
     data_nodes,
     has_loop,
     instructions,
-    is_hot,
     is_independent,
     is_innermost,
     lanes_for,
     loads,
-    on_loops,
     usual_extent,
 )
 from tir.codegen.passes.rebuild import Rebuilder, at_least_zero_forms, counter, guarded, holding, over, strips
@@ -32,26 +31,25 @@ _MOST_COST = 800
 _TASKS_PER_CORE = 8
 
 
-@on_loops
+@unless_small
 def jam_rows(body: Body, target: Target) -> Body:
-    return _jammed(body, 1, target)
+    return _jammed(body, target)
 
 
-def _jammed(body: Body, trips: int, target: Target) -> Body:
-    """The innermost loop that gains is taken. `trips` is how often `body` runs."""
+def _jammed(body: Body, target: Target) -> Body:
+    """The innermost loop that gains is taken."""
     result: list[Stmt] = []
     for stmt in body:
         if not has_loop(stmt) or (isinstance(stmt, For) and (is_innermost(stmt) or BORDER in stmt.annotations)):
             result.append(stmt)
             continue
-        inside = trips * usual_extent(stmt) if isinstance(stmt, For) else trips
-        new = map_bodies(stmt, lambda inner: _jammed(inner, inside, target))  # noqa: B023
-        result += _in_strips(stmt, inside, target) if new is stmt and isinstance(stmt, For) else (new,)
+        new = map_bodies(stmt, lambda inner: _jammed(inner, target))
+        result += _in_strips(stmt, target) if new is stmt and isinstance(stmt, For) else (new,)
     return tuple(result)
 
 
-def _in_strips(rows: For, trips: int, target: Target) -> Body:
-    sweeps = _sweeps(rows.body, rows.var, trips)
+def _in_strips(rows: For, target: Target) -> Body:
+    sweeps = _sweeps(rows.body, rows.var)
     height = max((_best_height(rows, sweep, target) for sweep in sweeps), default=1)
     if height == 1 or not is_independent(rows):
         return (rows,)
@@ -61,19 +59,19 @@ def _in_strips(rows: For, trips: int, target: Target) -> Body:
     return holding(replace(outer, kind=kind), strip.body(rows.body, at_least_zero(linear(length) - height)))
 
 
-def _sweeps(body: Body, row: Var, trips: int) -> list[For]:
-    """The hot vector loops that read several rows of a buffer, and that the loop over `row` can sink into."""
+def _sweeps(body: Body, row: Var) -> list[For]:
+    """The vector loops that read several rows of a buffer, and that the loop over `row` can sink into."""
     if not all(isinstance(stmt, For | If | Store) for stmt in body):
         return []
     found: list[For] = []
     for stmt in filter(has_loop, body):
         if isinstance(stmt, If):
-            found += _sweeps(stmt.body, row, trips) if _is_convex(stmt.condition, row) else []
+            found += _sweeps(stmt.body, row) if _is_convex(stmt.condition, row) else []
         elif not isinstance(stmt, For) or not _can_enter(stmt, row):
             continue
         elif not is_innermost(stmt):
-            found += _sweeps(stmt.body, row, trips * usual_extent(stmt))
-        elif stmt.kind is LoopKind.VECTORIZED and is_hot(trips * usual_extent(stmt)) and _spans_rows(stmt, row):
+            found += _sweeps(stmt.body, row)
+        elif stmt.kind is LoopKind.VECTORIZED and _spans_rows(stmt, row):
             found.append(stmt)
     return found
 

@@ -7,13 +7,13 @@ from itertools import groupby
 from math import prod
 
 from tir.analysis.strides import step, stride
+from tir.codegen.passes.effort import by_effort, work
 from tir.codegen.passes.nests import (
     accumulated,
     has_loop,
     is_independent,
     is_innermost,
     lanes_for,
-    on_loops,
     place,
     places,
     stores,
@@ -53,31 +53,31 @@ class _Choice:
     marked: bool = False
 
 
-@on_loops
-def choose_vector_loops(body: Body, target: Target) -> Body:
+@by_effort
+def choose_vector_loops(body: Body, target: Target, small: bool) -> Body:
     """Afterwards the loops marked vectorized are innermost, and hold only stores, lets and branches."""
-    return _best(body, target).body
+    return _best(body, target, small).body
 
 
-def _best(body: Body, target: Target) -> _Choice:
-    choices = [_best_for(stmt, target) for stmt in body]
+def _best(body: Body, target: Target, small: bool) -> _Choice:
+    choices = [_best_for(stmt, target, small) for stmt in body]
     nests = [choice for stmt, choice in zip(body, choices) if has_loop(stmt)]
     settled = bool(nests) and max(nests, key=lambda choice: choice.cost).settled
     new = tuple(stmt for choice in choices for stmt in choice.body)
     return _Choice(new, sum(choice.cost for choice in choices), settled, any(choice.marked for choice in nests))
 
 
-def _best_for(stmt: Stmt, target: Target) -> _Choice:
+def _best_for(stmt: Stmt, target: Target, small: bool) -> _Choice:
     if isinstance(stmt, For):
-        return _best_for_loop(stmt, target)
+        return _best_for_loop(stmt, target, small)
     if not isinstance(stmt, If) or not has_loop(stmt):
         return _Choice((stmt,), weight(stmt), False)
-    then, orelse = _best(stmt.body, target), _best(stmt.orelse, target)
+    then, orelse = _best(stmt.body, target, small), _best(stmt.orelse, target, small)
     return replace(then, body=(If(stmt.condition, then.body, orelse.body),), cost=then.cost + orelse.cost)
 
 
-def _best_for_loop(loop: For, target: Target) -> _Choice:
-    inner, extent = _best(loop.body, target), usual_extent(loop)
+def _best_for_loop(loop: For, target: Target, small: bool) -> _Choice:
+    inner, extent = _best(loop.body, target, small), usual_extent(loop)
     marked = loop.kind is LoopKind.VECTORIZED
     plain = replace(loop, kind=LoopKind.SERIAL) if marked else loop
     fallback = replace(inner, body=(map_bodies(plain, lambda _: inner.body),), cost=inner.cost * extent)
@@ -87,7 +87,9 @@ def _best_for_loop(loop: For, target: Target) -> _Choice:
     used = min(lanes, extent)
     vectors = -(-extent // lanes)
     cost = sum(_vector_cost(stmt, loop.var, used) for stmt in loop.body) * vectors
-    settled = used * 2 >= lanes and cost * used <= 2 * extent * _cost(loop.body)
+    settled = used * 2 >= lanes and cost * used <= 2 * extent * sum(map(work, loop.body))
+    if small and not marked and (cost * 2 > fallback.cost or (extent < lanes and allocated_buffers(loop))):
+        return fallback
     if accumulated(loop) and not marked:
         cost += 4 * lanes.bit_length()
         if cost < fallback.cost and is_innermost(loop) and extent * 2 >= lanes and has_partial_sums(loop):
@@ -114,10 +116,6 @@ def _has_vector_form(stmt: Stmt) -> bool:
     if any(load.dtype.lanes > 1 for load in places(stmt)) if isinstance(stmt, Store | Let) else False:
         return False
     return all(map(_has_vector_form, children(stmt)))
-
-
-def _cost(body: Body) -> float:
-    return sum(usual_extent(s) * _cost(s.body) if isinstance(s, For) else weight(s) for s in body)
 
 
 def _vector_cost(stmt: Stmt, var: Var, lanes: int) -> float:

@@ -32,7 +32,6 @@ Pass: TypeAlias = Callable[[Func, Target], Func]
 
 REORDERABLE = "reorderable"  # Annotates a loop along which the reductions below it may take terms in any order.
 BORDER = "border"  # Annotates a loop of few iterations, whose code should be small rather than fast.
-HOT_TRIPS = 1 << 16
 TYPICAL_SIZE = 256  # Stands for a symbolic extent in estimates.
 _MATH = dict.fromkeys((Op.EXP, Op.LOG, Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS, Op.POW), 20)
 _WEIGHTS = _MATH | dict.fromkeys((Op.DIV, Op.SQRT, Op.RSQRT, Op.FLOORDIV, Op.FLOORMOD), 4) | {Op.BROADCAST: 0}
@@ -42,14 +41,18 @@ def with_body(func: Func, body: Body) -> Func:
     return func if body == func.root.body else replace(func, root=replace(func.root, body=body))
 
 
+def plain_body(func: Func, step: str) -> Body:
+    if func.root.allocs or any(map(_has_block, func.root.body)):
+        raise ProgramError(f"pass {step} works on plain loops: run erase_blocks before it")
+    return func.root.body
+
+
 def on_loops(change: Callable[[Body, Target], Body]) -> Pass:
     """Makes a pass of an edit of block-free code."""
 
     @wraps(change)
     def run(func: Func, target: Target) -> Func:
-        if func.root.allocs or any(map(_has_block, func.root.body)):
-            raise ProgramError(f"pass {change.__name__} works on plain loops: run erase_blocks before it")
-        return with_body(func, change(func.root.body, target))
+        return with_body(func, change(plain_body(func, change.__name__), target))
 
     return run
 
@@ -201,11 +204,6 @@ def usual_extent(loop: For) -> int:
     """An estimate, for choices that affect only speed."""
     full = full_extent(loop)
     return full[0] if full else min(loop.extent.hi, TYPICAL_SIZE)
-
-
-def is_hot(trips: int) -> bool:
-    """Does code that runs so often repay the time to compile a larger form of it?"""
-    return trips >= HOT_TRIPS
 
 
 def is_zero(form: Linear) -> bool:

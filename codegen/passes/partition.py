@@ -9,6 +9,7 @@ from math import gcd
 from tir.analysis.bounds import lower_bound, upper_bound
 from tir.analysis.regions import span
 from tir.analysis.strides import step
+from tir.codegen.passes.effort import by_effort, unless_small
 from tir.codegen.passes.nests import (
     BORDER,
     accumulated,
@@ -17,7 +18,6 @@ from tir.codegen.passes.nests import (
     is_extreme,
     is_innermost,
     lanes_for,
-    on_loops,
     usual_extent,
     weight,
 )
@@ -78,7 +78,7 @@ def _can_split(loop: For, steady: _SteadyState) -> bool:
     return loop.kind is not LoopKind.PARALLEL and all(step(form, loop.var) for form in steady.forms)
 
 
-@on_loops
+@unless_small
 def separate_partial_tiles(body: Body, target: Target) -> Body:
     """Gives the whole tiles code of their own, in which the loops that will be unrolled have constant extents."""
     result: list[Stmt] = []
@@ -186,22 +186,23 @@ def _with_known_remainders(body: Body, steady: _SteadyState) -> Body:
     return Rebuilder().body(transform(body, rule))
 
 
-@on_loops
-def separate_borders(body: Body, target: Target) -> Body:
+@by_effort
+def separate_borders(body: Body, target: Target, small: bool) -> Body:
     """Splits the innermost long loops where the clamps and tests inside them change."""
-    return _without_borders(body, (), target)
+    return _without_borders(body, (), target, small)
 
 
-def _without_borders(body: Body, outer: tuple[For, ...], target: Target) -> Body:
+def _without_borders(body: Body, outer: tuple[For, ...], target: Target, small: bool) -> Body:
     result: list[Stmt] = []
     for stmt in body:
         if not has_loop(stmt) or not _has_test(stmt):
             result.append(stmt)
         elif not isinstance(stmt, For):
-            result.append(map_bodies(stmt, lambda inner: _without_borders(inner, outer, target)))
+            result.append(map_bodies(stmt, lambda inner: _without_borders(inner, outer, target, small)))
         else:
-            tests = [] if _is_short(stmt, target) else list(_tests(stmt.body, (), is_innermost(stmt), target))
-            loop = replace(stmt, body=_without_borders(stmt.body, (*outer, stmt), target))
+            whole = _is_short(stmt, target) or (small and stmt.kind is not LoopKind.VECTORIZED)
+            tests = [] if whole else list(_tests(stmt.body, (), is_innermost(stmt), target))
+            loop = replace(stmt, body=_without_borders(stmt.body, (*outer, stmt), target, small))
             result += _partitioned(loop, dict.fromkeys(tests), outer, target) if tests else (loop,)
     return tuple(result)
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import combinations, groupby
 
-from tir.codegen.passes.nests import accumulated, has_loop, on_loops, place, stores
+from tir.codegen.passes.effort import by_effort
+from tir.codegen.passes.nests import accumulated, has_loop, place, stores
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import INDEX
@@ -36,20 +37,22 @@ class _Slot:
     stored: bool = False
 
 
-@on_loops
-def promote_to_registers(body: Body, target: Target) -> Body:
-    return _promoted(body, target)
+@by_effort
+def promote_to_registers(body: Body, target: Target, small: bool) -> Body:
+    return _promoted(body, target, small)
 
 
-def _promoted(body: Body, target: Target) -> Body:
+def _promoted(body: Body, target: Target, small: bool) -> Body:
     """Outer stretches go first, so that a value stays in its register for as long as it can."""
     loops = [stmt for stmt in body if isinstance(stmt, For) and stmt.kind is not LoopKind.PARALLEL]
     local = [stmt.buffer for stmt in body if isinstance(stmt, Allocate)]
     updated = [buffer for loop in loops for buffer in accumulated(loop)] + _stored_again(body)
     for buffer in dict.fromkeys(local + updated):
         if buffer.scope != "register":
-            body = _with_registers(body, buffer, target)
-    return tuple(map_bodies(stmt, lambda inner: _promoted(inner, target)) if has_loop(stmt) else stmt for stmt in body)
+            body = _with_registers(body, buffer, target, small)
+    return tuple(
+        map_bodies(stmt, lambda inner: _promoted(inner, target, small)) if has_loop(stmt) else stmt for stmt in body
+    )
 
 
 def _stored_again(body: Body) -> list[Buffer]:
@@ -62,12 +65,14 @@ def _uses(stmt: Stmt, buffer: Buffer) -> bool:
     return buffer in stored_buffers(stmt) or buffer in loaded_buffers(stmt)
 
 
-def _with_registers(body: Body, buffer: Buffer, target: Target) -> Body:
+def _with_registers(body: Body, buffer: Buffer, target: Target, small: bool) -> Body:
     users = [number for number, stmt in enumerate(body) if _uses(stmt, buffer)]
     allocation = next((stmt for stmt in body if isinstance(stmt, Allocate) and stmt.buffer is buffer), None)
     if allocation and not any(_starts_threads(body[number]) for number in users):
         whole = body[users[0] : users[-1] + 1] if users else ()
-        if (slots := _slots(whole, buffer, target)) is not None:
+        slots = _slots(whole, buffer, target)
+        # A register that is not written whole must be cleared first, and may be larger than the temporary.
+        if slots is not None and (not small or all(slot.overwritten for slot in slots.values())):
             before = tuple(stmt for stmt in body[: users[0] if users else len(body)] if stmt is not allocation)
             return before + _rewritten(whole, buffer, slots, True) + (body[users[-1] + 1 :] if users else ())
     result: list[Stmt] = []

@@ -31,7 +31,12 @@ def _eager_nodes(*roots: Expr) -> list[Expr]:
 
 
 def _eager_args(expr: Expr) -> tuple[Expr, ...]:
-    return expr.args[:1] if isinstance(expr, Apply) and expr.op in _LAZY and expr.has_load else expr.args
+    """Both sides of a choice between vectors are computed, but for a masked load."""
+    if not isinstance(expr, Apply) or expr.op not in _LAZY or not expr.has_load:
+        return expr.args
+    if expr.args[0].dtype.lanes == 1:
+        return expr.args[:1]
+    return expr.args[::2] if expr.op is Op.IF_THEN_ELSE and isinstance(expr.args[1], Load) else expr.args
 
 
 def _evaluated(stmt: Stmt) -> tuple[Expr, ...]:
@@ -83,7 +88,7 @@ def _with_names(nodes: list[Expr], named: Collection[Expr], known: dict[Expr, Ex
     for expr in nodes:
         if expr not in known:
             eager = _eager_args(expr)
-            value = build.with_args(expr, (*[known.get(arg, arg) for arg in eager], *expr.args[len(eager) :]))
+            value = build.with_args(expr, tuple([known.get(arg, arg) if arg in eager else arg for arg in expr.args]))
             known[expr] = value
             if expr in named:
                 known[expr] = var = _name(expr)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tir.codegen.passes.effort import unless_small
 from tir.codegen.passes.nests import (
     accumulated,
     carries_nothing,
@@ -11,7 +12,6 @@ from tir.codegen.passes.nests import (
     is_independent,
     lanes_for,
     may_pass,
-    on_loops,
     perfect_nest,
     places,
     usual_extent,
@@ -27,7 +27,7 @@ _HEAVIEST = 128
 _MOST_OUTPUTS = 3  # Each takes a way of the L1 cache, and a share of the registers once rows are jammed.
 
 
-@on_loops
+@unless_small
 def join_siblings(body: Body, target: Target) -> Body:
     return _joined(body, target)
 

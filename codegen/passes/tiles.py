@@ -8,6 +8,7 @@ from math import prod
 
 from tir.analysis.inverse import determined
 from tir.analysis.strides import step
+from tir.codegen.passes.effort import SMALL_TILE, by_effort, unless_small
 from tir.codegen.passes.nests import (
     accumulated,
     full_extent,
@@ -52,13 +53,13 @@ class _Nest:
         return -(-usual_extent(loop) // self.units(loop))
 
 
-@on_loops
-def shape_tiles(body: Body, target: Target) -> Body:
+@by_effort
+def shape_tiles(body: Body, target: Target, small: bool) -> Body:
     """Cuts up a tile that is too large, and enlarges one that is too small with the loops around it."""
-    return _reshaped(body, target, _best_factors)
+    return _reshaped(body, target, _small_factors if small else _best_factors)
 
 
-@on_loops
+@unless_small
 def shape_edge_tiles(body: Body, target: Target) -> Body:
     """A tile's loop whose extent is not known moves outside the reduction, so that the rest stays in registers."""
     return _reshaped(body, target, _edge_factors)
@@ -149,6 +150,17 @@ def _edge_factors(nest: _Nest, target: Target) -> dict[For, int] | None:
     if not unknown or not all(map(full_extent, unknown)):
         return None
     return {loop: 1 if loop in unknown else nest.count(loop) for loop in nest.tile}
+
+
+def _small_factors(nest: _Nest, target: Target) -> dict[For, int] | None:
+    """Just enough accumulators, in tiles that are all alike."""
+    room, factors = SMALL_TILE // len(stored_buffers(nest.tile[-1])), {}
+    for loop in reversed(nest.around[-2:] + nest.tile):
+        count = nest.count(loop) if loop.length and loop.length % nest.units(loop) == 0 else 1
+        factors[loop] = max([factor for factor in range(1, room + 1) if count % factor == 0], default=1)
+        room //= factors[loop]
+    same = all(factor == (nest.count(loop) if loop in nest.tile else 1) for loop, factor in factors.items())
+    return None if same else factors
 
 
 def _best_factors(nest: _Nest, target: Target) -> dict[For, int] | None:

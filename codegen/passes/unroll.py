@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from math import prod
 
-from tir.codegen.passes.nests import accumulated, has_loop, is_innermost, on_loops, places, stores, weight
+from tir.codegen.passes.effort import SMALL_TILE, by_effort
+from tir.codegen.passes.nests import accumulated, has_loop, is_innermost, places, stores, weight
 from tir.codegen.passes.rebuild import Rebuilder, joined
 from tir.codegen.target import Target
 from tir.ir.expr import Buffer
@@ -21,13 +22,13 @@ _SHORT_REDUCTION = 240
 _SHORT = 48
 
 
-@on_loops
-def unroll_loops(body: Body, target: Target) -> Body:
+@by_effort
+def unroll_loops(body: Body, target: Target, small: bool) -> Body:
     result: list[Stmt] = []
     for stmt in body:
         tiles = {buffer for inner in walk(stmt) if isinstance(inner, For) for buffer in accumulated(inner)}
         tiles.update(buffer for buffer in allocated_buffers(stmt) if _fits_registers(buffer, target))
-        result += _unrolled((stmt,), tiles, set(), target)
+        result += _unrolled((stmt,), tiles, set(), target, small)
     return tuple(result)
 
 
@@ -35,17 +36,17 @@ def _fits_registers(buffer: Buffer, target: Target) -> bool:
     return prod(dim.hi for dim in buffer.dims) * buffer.dtype.bytes * 2 <= target.registers * target.vector_bytes
 
 
-def _unrolled(body: Body, tiles: set[Buffer], accumulating: set[Buffer], target: Target) -> Body:
+def _unrolled(body: Body, tiles: set[Buffer], accumulating: set[Buffer], target: Target, small: bool) -> Body:
     """`accumulating` holds the buffers that an enclosing loop accumulates in."""
     result: list[Stmt] = []
     for stmt in body:
         if has_loop(stmt):
             inside = accumulating.union(accumulated(stmt)) if isinstance(stmt, For) else accumulating
-            stmt = map_bodies(stmt, lambda inner: _unrolled(inner, tiles, inside, target))  # noqa: B023
+            stmt = map_bodies(stmt, lambda inner: _unrolled(inner, tiles, inside, target, small))  # noqa: B023
         if not isinstance(stmt, For):
             result.append(stmt)
         elif stmt.length and stmt.length * (weight(stmt) - 1) <= _budget(
-            stmt, stmt.length, tiles, accumulating, target
+            stmt, stmt.length, tiles, accumulating, target, small
         ):
             for n in range(stmt.length):
                 result += Rebuilder({stmt.var: (linear(stmt.start) + n).expr}).body(stmt.body)
@@ -54,11 +55,14 @@ def _unrolled(body: Body, tiles: set[Buffer], accumulating: set[Buffer], target:
     return joined(result)
 
 
-def _budget(loop: For, length: int, tiles: set[Buffer], accumulating: set[Buffer], target: Target) -> int:
+def _budget(loop: For, length: int, tiles: set[Buffer], accumulating: set[Buffer], target: Target, small: bool) -> int:
     if loop.kind is LoopKind.UNROLLED:
         return _MARKED if is_innermost(loop) else _BESIDE_A_TILE
     if loop.kind is not LoopKind.SERIAL or not is_innermost(loop):
         return 0
+    if small:
+        in_tile = any(store.buffer in accumulating for store in stores(loop)) and not accumulated(loop)
+        return _ACCUMULATING if in_tile and length * len(stores(loop)) <= SMALL_TILE else 0
     if accumulated(loop):
         return _SHORT_REDUCTION if length <= 7 else 0
     moving = [at for at in places(loop) if loop.var in at.vars and at.buffer in tiles]

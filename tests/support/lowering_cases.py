@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 
 import tir
-from tir.codegen.passes import nests
+from tir.codegen.passes import effort
 from tir.ir.index import linear
 from tir.ir.stmt import Block
 from tir.ir.visit import substitute, walk
@@ -219,7 +219,7 @@ def results(program, arrays):
 
 def as_if_large(wanted=True):
     """Makes lowering spend on small programs the code that it keeps for large ones."""
-    return mock.patch.object(nests, "HOT_TRIPS", 1 if wanted else nests.HOT_TRIPS)
+    return mock.patch.object(effort, "LARGE_WORK", 0 if wanted else effort.LARGE_WORK)
 
 
 def assert_every_pass_is_right(program, target, arrays):
