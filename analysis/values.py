@@ -11,11 +11,12 @@ from typing import Any
 from tir.analysis.answers import PROVED, Answer, Unknown
 from tir.analysis.solver import solve, z3_lock
 from tir.ir import build
-from tir.ir.dtype import DType
+from tir.ir.dtype import INDEX, DType
 from tir.ir.errors import Counterexample
 from tir.ir.expr import Apply, Const, Expr, Op, Var
 from tir.ir.visit import postorder
 
+_MAX_OPERATIONS = 200
 _INFINITY = 10**400  # A real beyond every float.
 _PLAIN: dict[Op, Callable[..., Any]] = {
     Op.ADD: operator.add,
@@ -58,6 +59,26 @@ def always_equal(left: Sequence[Expr], right: Sequence[Expr], claim: str) -> Ans
     values = [(var, model.get(f"v{number}", "0")) for number, var in enumerate(nodes) if isinstance(var, Var)]
     shown = ", ".join(f"{v.name}={build.const(int(x), v.dtype).lo if v.dtype.is_integer else x}" for v, x in values)
     return Counterexample(f"it is not true that {claim}: try {shown}")
+
+
+def same_integers(a: Expr, b: Expr) -> bool:
+    """Are two integer formulas equal whatever their loads and indices give?"""
+
+    def is_operation(node: Expr) -> bool:
+        return isinstance(node, Apply) and all(arg.dtype is not INDEX and not arg.dtype.is_float for arg in node.args)
+
+    operations = postorder(a, b, enter=is_operation)
+    if not operations or len(operations) > _MAX_OPERATIONS or a.dtype.is_float or a.dtype is INDEX:
+        return False
+    known: dict[Expr, Expr] = {}
+    for leaf in (a, b, *[arg for node in operations for arg in node.args]):
+        if not is_operation(leaf):
+            known.setdefault(leaf, leaf if isinstance(leaf, Const) else Var("value", leaf.dtype))
+    for node in operations:
+        if node.dtype.is_float or node.dtype is INDEX:
+            return False
+        known[node] = build.with_args(node, tuple(known[arg] for arg in node.args))
+    return always_equal([known[a]], [known[b]], "they are equal") is PROVED
 
 
 def _is_nonlinear(node: Expr) -> bool:

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from tir.script.parser import parse as parse
     from tir.search import autoschedule as autoschedule
     from tir.testing.interpreter import interpret as interpret
+    from tir.verification import verify as verify
 
 _HOMES = {
     "ArgumentError": "ir.errors",
@@ -57,6 +58,7 @@ _HOMES = {
     "lower": "codegen.lower",
     "parse": "script.parser",
     "structurally_equal": "ir.equal",
+    "verify": "verification",
 }
 _PACKAGES = ("analysis", "codegen", "ir", "postproc", "schedule", "script", "search", "testing")
 _MODULES = {**{package: package for package in _PACKAGES}, "te": "script.te"}

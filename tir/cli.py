@@ -188,7 +188,7 @@ def check(options: Options) -> int:
     if sch.steps:
         print(f"proved: each of the {len(sch.steps)} steps keeps the answer")
     if options.against:
-        tir.verify(tir.load(options.against, options.function), sch.func)  # type: ignore[attr-defined,no-any-return,unused-ignore]
+        tir.verify(tir.load(options.against, options.function), sch.func)
         print(f"proved: it gives the same answer as {options.against}")
         return 0
     arguments = example_arguments(sch.func, _inputs(options, sch.func), options.seed)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Counterexample:
     sizes: Mapping[str, int] = field(default_factory=dict)
     buffer: str | None = None
     element: tuple[int, ...] | None = None
+    inputs: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # Where data decides it.
 
     def __str__(self) -> str:
         return self.description

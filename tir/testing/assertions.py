@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import tir
-from tir.ir.errors import Error, ScheduleError
+from tir.ir.errors import Counterexample, Error, ScheduleError
 from tir.ir.stmt import Func
 from tir.postproc.base import Postproc
 from tir.schedule.schedule import Schedule
@@ -28,7 +28,7 @@ def results(run: Callable[..., object], arguments: Sequence[Any]) -> list[Any]:
     return copies
 
 
-def difference(func: Func, expected: Sequence[Any], got: Sequence[Any]) -> str | None:
+def difference(func: Func, expected: Sequence[Any], got: Sequence[Any]) -> Counterexample | None:
     """The first element on which two runs of `func` disagree by more than the semantics allow."""
     exact = is_exact(func)
     floats = [array for array in expected if isinstance(array, np.ndarray) and array.dtype.kind == "f"]
@@ -42,7 +42,8 @@ def difference(func: Func, expected: Sequence[Any], got: Sequence[Any]) -> str |
             same = have == want
         if not same.all():
             where = tuple(int(index) for index in np.argwhere(~same)[0])
-            return f"{param.name}{list(where)} is {have[where]}, not {want[where]}"
+            text = f"{param.name}{list(where)} is {have[where]}, not {want[where]}"
+            return Counterexample(text, buffer=param.name, element=where)
     return None
 
 
@@ -56,7 +57,7 @@ def assert_same_answer(before: Func, after: Func | Schedule, arguments: Sequence
         try:
             problem = difference(before, expected, results(run, arguments))
         except Error as error:
-            problem = f"it fails: {error}"
+            problem = Counterexample(f"it fails: {error}")
         if problem:
             raise AssertionError(f"the rewritten program, {how}, gives another answer: {problem}")
 
