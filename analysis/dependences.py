@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from tir.analysis.accesses import Access, accesses, shared_depth
 from tir.analysis.algebra import updates_commute
 from tir.analysis.answers import PROVED, Answer, Unknown, all_proved
-from tir.analysis.instances import Pair
+from tir.analysis.instances import Pair, lexically_before
 from tir.analysis.inverse import determined, guarded_range
 from tir.analysis.solver import find_model, small_model
 from tir.analysis.sources import private
@@ -116,6 +116,18 @@ def reorderable(func: Func, band: Sequence[For], order: Sequence[Var], quick: bo
                 if quick or private(func, buffer, old[-1]) is not PROVED:
                     return answer
                 break
+    return PROVED
+
+
+def retimable(func: Func, band: Sequence[For], time: Sequence[Expr]) -> Answer:
+    """May the iterations of the perfectly nested loops `band` run in the lexical order of `time` instead?"""
+    old = [loop.var for loop in band]
+    for _, group, depth in _carried(func, band[0]):
+        for a, b in _clashing(group):
+            pair = Pair(a, b, depth)
+            flipped = [pair.ahead_in(old), lexically_before([substitute(part, pair.copies) for part in time], time)]
+            if (answer := _never(pair, flipped, False, " and then ", " it; the new order swaps them")) is not PROVED:
+                return answer
     return PROVED
 
 

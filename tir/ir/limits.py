@@ -9,3 +9,4 @@ MAX_EXPRESSION_DEPTH = 1000
 MAX_EXPRESSION_NODES = 100_000  # Counted as a tree, which is how it prints.
 MAX_FILE_BYTES = 16 << 20
 MAX_TOKENS = 500_000  # Of Python text, whose syntax tree takes up to 1 KiB for each.
+MAX_ALIGNMENT = 1 << 16  # The factor of `storage_align`, in elements.

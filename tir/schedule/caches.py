@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tir.analysis.accesses import Access, accesses, accesses_in, reads, shared_depth, writes
 from tir.analysis.answers import PROVED, all_proved
 from tir.analysis.dependences import stays_before
 from tir.analysis.regions import Interval, bounding_box
-from tir.analysis.sources import covered, includes, touches
+from tir.analysis.sources import covered, includes, self_contained, touches
 from tir.analysis.stages import own_nest
 from tir.ir import build
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import Buffer, Load
 from tir.ir.index import linear, simplify
-from tir.ir.stmt import Axis, AxisKind, Block, BlockId, Func, If, Stmt, Store, loop_var
-from tir.ir.visit import allocated_buffers, children, redirect, transform
+from tir.ir.stmt import Block, Func, Stmt, Store
+from tir.ir.visit import children, redirect, transform
 from tir.schedule.buffers import buffer_at, scope_name
-from tir.schedule.domains import nest_given
+from tir.schedule.domains import axes_over, nest_given
 from tir.schedule.edits import require_room, with_allocation
+from tir.schedule.gaps import Gap, scope_and_accesses
 from tir.schedule.refusal import listed, require
-from tir.schedule.site import Site, child_blocks, find_block, site_at
+from tir.schedule.site import Site, child_blocks, find_block
 from tir.schedule.state import Noted
 from tir.schedule.step import BlockRef
 
@@ -37,7 +38,7 @@ def cache_read(
     site = find_block(func, block)
     buffer, number = buffer_at(site.node, "read", read_buffer_index)
     action = f"cache {buffer.name} for block {site.node.name}"
-    scope, group = _scope_and_accesses(site, buffer, action)
+    scope, group = scope_and_accesses(site, buffer, action)
     readers = _consumers(site, consumer_blocks, action)
     first = min([reader.position for reader in readers] or [site.position])
     earlier = [access for access in group if access.is_write and access.position < first]
@@ -50,7 +51,7 @@ def cache_read(
         readers = [find_block(func, b.id) for b in child_blocks(children(scope.node)) if b.id in owners | {block.id}]
         readers = [r for r in readers if r.node is site.node or not any(map(r.holds, later))]
     wanted = [access for access in group if not access.is_write and any(reader.holds(access) for reader in readers)]
-    gap = _Gap.between(earlier[-1], [reader.position for reader in readers], scope) if earlier else _Gap.first(scope)
+    gap = Gap.between(earlier[-1], [reader.position for reader in readers], scope) if earlier else Gap.first(scope)
     for read in wanted:
         depth = min(gap.depth, shared_depth(read, earlier[-1])) if earlier else gap.depth
         behind = [w for w in group if w.is_write and w.position >= gap.position and shared_depth(w, read) >= depth]
@@ -82,14 +83,14 @@ def cache_write(
     site = find_block(func, block)
     buffer, number = buffer_at(site.node, "write", write_buffer_index)
     action = f"cache {buffer.name} for block {site.node.name}"
-    scope, group = _scope_and_accesses(site, buffer, action)
+    scope, group = scope_and_accesses(site, buffer, action)
     readers = [reader for reader in _consumers(site, consumer_blocks, action) if reader.node is not site.node]
     own = [access for access in group if access.is_write and site.holds(access)]
     if not own:
         raise ScheduleError(f"cannot {action}: it never writes it")
     moved = [a for a in group if site.holds(a) or (not a.is_write and any(reader.holds(a) for reader in readers))]
     others = [access for access in group if access not in moved]
-    gap = _Gap.between(own[-1], [access.position for access in others], scope)
+    gap = Gap.between(own[-1], [access.position for access in others], scope)
     # With a second writer, the cache and the buffer agree only from the block's own write to the copy.
     rivals = [access for access in others if access.is_write]
     depth = gap.depth if rivals else scope.depth
@@ -114,54 +115,26 @@ def cache_write(
     return after, Noted(BlockRef(copy), {"write_buffer_index": number, "consumer_blocks": list(consumer_blocks or ())})
 
 
-@dataclass(frozen=True)
-class _Gap:
-    """A place for a new statement: before or after `beside`."""
-
-    scope: Site[Block]
-    beside: Site[Stmt]
-    before: bool
-
-    @staticmethod
-    def first(scope: Site[Block]) -> _Gap:
-        return _Gap(scope, site_at(scope.func, (*scope.position, len(scope.node.init))), True)
-
-    @staticmethod
-    def between(write: Access, users: Sequence[tuple[int, ...]], scope: Site[Block]) -> _Gap:
-        """After `write`, in the innermost body that it shares with one of the positions `users`, and before them."""
-        level = max([_common_length(write.position, user) for user in users], default=len(scope.position))
-        here = site_at(scope.func, write.position[: level + 1])
-        parent, at = here.ancestors[-1], here.position[-1]
-        # The two sides of a branch, and a block's init and body, are numbered as one list.
-        split = len(parent.body) if isinstance(parent, If) else len(parent.init) if isinstance(parent, Block) else 0
-        end = split if at < split else len(children(parent))
-        next_use = [u[level] for u in users if _common_length(write.position, u) == level and at < u[level] < end]
-        beside = site_at(scope.func, (*here.position[:-1], min(next_use, default=end - 1)))
-        return _Gap(scope, beside, bool(next_use))
-
-    @property
-    def parent(self) -> Site[Stmt]:
-        return self.beside.parent
-
-    @property
-    def depth(self) -> int:
-        return self.beside.depth
-
-    @property
-    def position(self) -> tuple[int, ...]:
-        """What follows the gap has at least this position."""
-        *outer, last = self.beside.position
-        return (*outer, last + (not self.before))
-
-    def filled(self, func: Func, nest: Stmt, cache: Buffer) -> tuple[Func, BlockId]:
-        require_room(self.beside, len(cache.dims))
-        site = site_at(func, self.beside.position)
-        func = site.replaced(*((nest, site.node) if self.before else (site.node, nest)))
-        return with_allocation(func, self.scope.node.id, cache), child_blocks([nest])[0].id
-
-
-def _common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((n for n, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)) - 1)
+def cache_inplace(
+    func: Func, block: BlockRef, read_buffer_index: int | str | Buffer, storage_scope: str
+) -> tuple[Func, Noted]:
+    """Makes a block that updates a buffer work on a copy, which new blocks fill just before it and empty after."""
+    site = find_block(func, block)
+    buffer, number = buffer_at(site.node, "read", read_buffer_index)
+    action = f"cache {buffer.name} in place for block {site.node.name}"
+    scope, group = scope_and_accesses(site, buffer, action)
+    own = [access for access in group if site.holds(access)]
+    if not any(access.is_write for access in own):
+        raise ScheduleError(f"cannot {action}: it never writes it")
+    cache, gap = _cache_of(buffer, storage_scope), Gap(scope, site, True)
+    require_room(site, len(cache.dims))
+    # What the block leaves alone in the box that it writes comes back as it was.
+    fill = _copy_nest(buffer, cache, cache.name, gap, own)
+    drain = _copy_nest(cache, buffer, cache.name, gap, [access for access in own if access.is_write])
+    after = with_allocation(site.replaced(fill, *redirect((site.node,), buffer, cache), drain), scope.node.id, cache)
+    require(self_contained(accesses(after, cache), site.depth), action)
+    outputs = [BlockRef(copy.id) for copy in child_blocks([fill, drain])]
+    return after, Noted(outputs, {"read_buffer_index": number})
 
 
 def _blocks_around(site: Site[Block]) -> list[Block]:
@@ -170,17 +143,6 @@ def _blocks_around(site: Site[Block]) -> list[Block]:
 
 def _in_child_block(access: Access, sibling: Site[Block]) -> bool:
     return len(access.context.blocks) > len(_blocks_around(sibling))
-
-
-def _scope_and_accesses(site: Site[Block], buffer: Buffer, action: str) -> tuple[Site[Block], list[Access]]:
-    scope = site.scope
-    if any(buffer in allocated_buffers(stmt) for stmt in children(scope.node)) or any(
-        buffer is getattr(stmt, "buffer", None) and not isinstance(stmt, Store) for stmt in children(scope.node)
-    ):
-        raise ScheduleError(f"cannot {action}: it is allocated by a statement, not by a block")
-    if site.position[len(scope.position)] < len(scope.node.init):
-        raise ScheduleError(f"cannot {action}: the block is in an init")
-    return scope, [access for access in accesses(site.func, buffer) if scope.holds(access)]
 
 
 def _consumers(site: Site[Block], blocks: Sequence[BlockRef] | None, action: str) -> list[Site[Block]]:
@@ -204,13 +166,13 @@ def _redirected(func: Func, blocks: Sequence[Site[Block]], old: Buffer, new: Buf
 
 def copy_block(source: Buffer, target: Buffer, name: str) -> Block:
     """Copies one element. Each axis is bound to itself until the block is given loops."""
-    indices = tuple(loop_var(f"v{n}", dim) for n, dim in enumerate(source.dims))
-    axes = tuple(Axis(var, AxisKind.SPATIAL, dim, var) for var, dim in zip(indices, source.dims))
+    axes = axes_over(source.dims)
+    indices = tuple(axis.var for axis in axes)
     return Block(name, axes, (Store(target, indices, Load(source, indices)),))
 
 
 def _copy_nest(
-    source: Buffer, target: Buffer, name: str, gap: _Gap, touched: Sequence[Access], exactly: bool = False
+    source: Buffer, target: Buffer, name: str, gap: Gap, touched: Sequence[Access], exactly: bool = False
 ) -> Stmt:
     """Copies the box around `touched`, or everything if there are none; with `exactly`, only what they touch."""
     block, depth = copy_block(source, target, name), gap.depth

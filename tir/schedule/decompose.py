@@ -31,15 +31,25 @@ def decompose_reduction(func: Func, block: BlockRef, loop: LoopRef) -> tuple[Fun
     for outer in top.loops:
         if outer.length != 1 and any(outer.var in axis.binding.vars for axis in old.axes_of(AxisKind.REDUCE)):
             raise ScheduleError(f"cannot {action}: reduce loop {outer.var.name} is outside it. Decompose there instead")
-    init = _init_nest(site, top, action)
-    for buffer in {b: None for stmt in old.init for b in (*stored_buffers(stmt), *loaded_buffers(stmt))}:
-        group = [access for access in accesses(func, buffer) if access.under(top.node.var)]
-        moved = [access for access in group if access.context.in_init and access.inside(old)]
+    init, made = hoisted_init(site, top, action)
+    top = find_loop(site.replaced(replace(without_init(old), name=f"{old.name}_update")), loop)
+    return top.replaced(init, top.node), BlockRef(made)
+
+
+def without_init(block: Block) -> Block:
+    """The update alone, which lists its output as its first read."""
+    accumulated = [buffer for buffer in write_buffers(block) if buffer in loaded_buffers(block)]
+    return replace(block, init=(), reads=tuple(dict.fromkeys([*accumulated, *read_buffers(block)])))
+
+
+def hoisted_init(site: Site[Block], top: Site[For], action: str) -> tuple[Stmt, BlockId]:
+    """A nest that is proved to do the work of the block's init if it runs just before `top`, and its block."""
+    block, init = site.node, _init_nest(site, top, action)
+    for buffer in {b: None for stmt in block.init for b in (*stored_buffers(stmt), *loaded_buffers(stmt))}:
+        group = [access for access in accesses(site.func, buffer) if access.under(top.node.var)]
+        moved = [access for access in group if access.context.in_init and access.inside(block)]
         require(stays_before(moved, [access for access in group if access not in moved], top.depth), action)
-    reads = tuple(dict.fromkeys([*(b for b in write_buffers(old) if b in loaded_buffers(old)), *read_buffers(old)]))
-    updated = site.replaced(replace(old, name=f"{old.name}_update", init=(), reads=reads))
-    top = find_loop(updated, loop)
-    return top.replaced(init[0], top.node), BlockRef(init[1])
+    return init
 
 
 def _init_nest(site: Site[Block], top: Site[For], action: str) -> tuple[Stmt, BlockId]:

@@ -16,7 +16,7 @@ from tir.analysis.stages import own_nest
 from tir.ir import build
 from tir.ir.expr import ONE, Buffer, Expr, Var
 from tir.ir.index import Linear, digit_of, linear, simplify
-from tir.ir.stmt import Block, For, Stmt, loop_var
+from tir.ir.stmt import Axis, AxisKind, Block, For, Stmt, loop_var
 from tir.schedule.edits import nest
 from tir.schedule.site import Site
 
@@ -72,6 +72,24 @@ def _through_layout(indices: list[Linear], box: list[Interval], axes: list[Var])
     inverse = Inverse(indices, [linear(offset) for offset in offsets], axes).solved
     loops = [For(var, side.extent.expr, (), start=side.lo.expr) for var, side in zip(offsets, box)]
     return {var: Interval(lower_bound(value, loops), upper_bound(value, loops)) for var, value in inverse.items()}
+
+
+def axes_over(extents: Sequence[Expr], names: Sequence[str] = ()) -> tuple[Axis, ...]:
+    """Spatial axes, `v<n>` unless named. Each is bound to itself until its block is given loops."""
+    variables = [loop_var(names[n] if names else f"v{n}", extent) for n, extent in enumerate(extents)]
+    return tuple(Axis(var, AxisKind.SPATIAL, extent, var) for var, extent in zip(variables, extents))
+
+
+def own_top(site: Site[Stmt]) -> Site[Stmt]:
+    """The outermost loop that holds nothing but this statement, or else the statement."""
+    while isinstance(parent := site.ancestors[-1], For) and len(parent.body) == 1:
+        site = site.parent
+    return site
+
+
+def own_loops(site: Site[Stmt]) -> list[For]:
+    """The loops from `own_top` down."""
+    return site.loops[len(own_top(site).loops) :]
 
 
 def nest_over(block: Block, domain: Domain, target: Site[For], keep_units: bool) -> Stmt:

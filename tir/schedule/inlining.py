@@ -16,7 +16,7 @@ from tir.analysis.sources import covered, includes
 from tir.analysis.stages import Neighbours, inputs, instances, keeps_neighbours, outer_variables, runs_once, stage_of
 from tir.ir import build
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import TRUE, Buffer, Expr, Load, Var
+from tir.ir.expr import Buffer, Expr, Load, Var
 from tir.ir.index import linear, simplify
 from tir.ir.limits import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_NODES
 from tir.ir.stmt import Block, Func, Scalar, Stmt, Store
@@ -27,7 +27,7 @@ from tir.schedule.site import Site, find_block
 from tir.schedule.step import BlockRef
 
 
-def _formula(site: Site[Block], action: str) -> tuple[Load, Expr]:
+def formula_of(site: Site[Block], action: str) -> tuple[Load, Expr]:
     """The one element that each instance of a block stores, and the value."""
     block, func = site.node, site.func
     if block.init:
@@ -82,7 +82,7 @@ def compute_inline(func: Func, block: BlockRef) -> tuple[Func, None]:
 def _compute_inline(site: Site[Block]) -> Func:
     func, block = site.func, site.node
     action = f"inline block {block.name}"
-    target, value = _formula(site, action)
+    target, value = formula_of(site, action)
     buffer = target.buffer
     _require_temporary(func, buffer, block, action)
     if buffer in loaded_buffers(block):
@@ -130,24 +130,40 @@ def reverse_compute_inline(func: Func, block: BlockRef) -> tuple[Func, None]:
     site = find_block(func, block)
     consumer = site.node
     action = f"inline block {consumer.name} into its producer"
-    target, value = _formula(site, action)
-    require(stage_of(consumer).independent, action)
-    start = next((access.position for access in writes(func, target.buffer) if access.inside(consumer)), ())
-    earlier = [write for buffer in inputs(consumer) for write in writes(func, buffer) if write.position < start]
+    formula_of(site, action)
+    earlier = [w for buffer in inputs(consumer) for w in writes(func, buffer) if w.position < site.position]
     source = max(earlier, key=lambda write: write.position, default=None)
     if source is None or source.block is None:
         raise ScheduleError(f"cannot {action}: no block produces what it reads")
     buffer, producer = source.buffer, find_block(func, source.block.id)
-    made, formula = _formula(producer, action)
+    made, formula = formula_of(producer, action)
     _require_temporary(func, buffer, producer.node, action)
     users = reads(func, buffer)
-    loads = [load for load in loads_in(value, *target.indices) if load.buffer is buffer]
     if producer.scope.node is not site.scope.node or not all(read.inside(consumer) for read in users):
         raise ScheduleError(f"cannot {action}: {buffer.name} has other readers, or is written in another scope")
+    require(stage_of(producer.node).pure, action)
+    store, wanted = at_producer(site, producer, made, formula, action)
+    bindings = {axis.var: axis.binding for axis in producer.node.axes}
+    predicate = build.all_of([producer.node.predicate, *[simplify(substitute(part, bindings)) for part in wanted]])
+    merged = replace(producer.node, body=(store,), predicate=predicate, reads=None, writes=None, storage=None)
+    after = without_allocation(find_block(site.removed(), merged.id).replaced(merged), buffer)
+    depths = dict.fromkeys((shared_depth(source, *users), site.scope.depth))
+    answers = [merge_is_right(site, producer, after, store.buffer, buffer, depth) for depth in depths]
+    require(PROVED if PROVED in answers else answers[0], action)
+    return after, None
+
+
+def at_producer(
+    consumer: Site[Block], producer: Site[Block], made: Load, formula: Expr, action: str
+) -> tuple[Store, list[Expr]]:
+    """The consumer's store in the producer's axes, with `formula` for the element `made`, and when it is wanted."""
+    block, buffer = consumer.node, made.buffer
+    target, value = formula_of(consumer, action)
+    require(stage_of(block).independent, action)
+    loads = [load for load in loads_in(value, *target.indices) if load.buffer is buffer]
     if len({simplify(load) for load in loads}) != 1:
         raise ScheduleError(f"cannot {action}: it reads {buffer.name} at more than one place")
-    require(stage_of(producer.node).pure, action)
-    places, axes = _axes_from(consumer, loads[0], frozenset(axis.var for axis in consumer.axes), action)
+    places, axes = _axes_from(block, loads[0], frozenset(axis.var for axis in block.axes), action)
     element = dict(zip(places, made.indices))
     axes = {var: simplify(substitute(found, element)) for var, found in axes.items()}
 
@@ -157,28 +173,15 @@ def reverse_compute_inline(func: Func, block: BlockRef) -> tuple[Func, None]:
         )
         return _within_limits(simplify(expr), action)
 
-    wanted = [c for a in consumer.axes for c in span(a.start, a.extent).conditions(linear(axes[a.var]))]
+    wanted = [c for a in block.axes for c in span(a.start, a.extent).conditions(linear(axes[a.var]))]
     for (place, index), written in zip(element.items(), loads[0].indices):
         wanted += [build.le(place.lo, index), build.le(index, place.hi), build.eq(substitute(written, axes), index)]
-    merged = _guarded(producer, wanted, Store(target.buffer, tuple(map(moved, target.indices)), moved(value)))
-    after = without_allocation(find_block(site.removed(), merged.id).replaced(merged), buffer)
-    depths = dict.fromkeys((shared_depth(source, *users), site.scope.depth))
-    answers = [_merge_is_right(site, producer, after, target.buffer, buffer, depth) for depth in depths]
-    require(PROVED if PROVED in answers else answers[0], action)
-    return after, None
+    inside = producer.context.in_block(producer.node)
+    needed = [c for c in dict.fromkeys(map(simplify, wanted)) if not holds(inside.resolve(c), inside.guards)]
+    return Store(target.buffer, tuple(map(moved, target.indices)), moved(value)), needed
 
 
-def _guarded(producer: Site[Block], conditions: list[Expr], store: Store) -> Block:
-    """The producer with `store` as its body, where `conditions` on its axes hold."""
-    block = producer.node
-    bindings = {axis.var: axis.binding for axis in block.axes}
-    inside = producer.context.in_block(block)
-    needed = [c for c in conditions if simplify(c) is not TRUE and not holds(inside.resolve(c), inside.guards)]
-    predicate = build.all_of([block.predicate, *dict.fromkeys(simplify(substitute(c, bindings)) for c in needed)])
-    return replace(block, body=(store,), predicate=predicate, reads=None, writes=None, storage=None)
-
-
-def _merge_is_right(
+def merge_is_right(
     consumer: Site[Block], producer: Site[Block], after: Func, output: Buffer, between: Buffer, depth: int
 ) -> Answer:
     before, old_block, merged = consumer.func, consumer.node, producer.node

@@ -6,23 +6,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tir.analysis.accesses import Access, accesses, accesses_in, writes
+from tir.analysis.accesses import Access, accesses, writes
 from tir.analysis.bounds import holds
-from tir.analysis.regions import bounding_box, span
+from tir.analysis.regions import span
 from tir.analysis.sources import touches
-from tir.analysis.stages import runs_once
 from tir.ir import build
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import FALSE, ZERO, Buffer, Const, Expr, Load, Op
-from tir.ir.index import at_least_zero, linear, simplify
-from tir.ir.limits import MAX_RANK
+from tir.ir.expr import FALSE, ZERO, Buffer, Expr
+from tir.ir.index import linear, simplify
 from tir.ir.stmt import Axis, AxisKind, Block, For, Func, Stmt, Store, loop_var
 from tir.ir.visit import allocated_buffers, reallocate
 from tir.schedule.buffers import BufferChoice, chosen_buffer
+from tir.schedule.domains import axes_over
 from tir.schedule.edits import nest
 from tir.schedule.index_map import IndexMap
-from tir.schedule.refusal import require
 from tir.schedule.site import find_block, site_at
+from tir.schedule.slots import as_index_map, shape_of, slots_of
 from tir.schedule.state import Noted
 from tir.schedule.step import BlockRef
 
@@ -42,13 +41,9 @@ def transform_layout(
     old, choice = chosen_buffer(find_block(func, block).node, buffer)
     action = f"lay {old.name} out anew"
     mapping = as_index_map(index_map, len(old.dims), action)
-    if not mapping.indices or len(mapping.indices) > MAX_RANK:
-        raise ScheduleError(f"cannot {action}: the index map must give from 1 to {MAX_RANK} indices")
-    if not all(index.vars <= {*mapping.variables, *func.sizes} and not index.has_load for index in mapping.indices):
-        raise ScheduleError(f"cannot {action}: the index map may use only its own indices and the sizes")
-    slots = _slots(old, mapping)
-    require(runs_once(slots, 0), f"{action}, as two elements would share a slot")
-    new = Buffer(old.name, _shape(slots, mapping, action), old.dtype, old.scope)
+    axes = axes_over(old.dims, [var.name for var in mapping.variables])
+    slots = slots_of(func, old.name, axes, mapping([axis.var for axis in axes]), action)
+    new = Buffer(old.name, shape_of(slots, mapping.indices, action), old.dtype, old.scope)
     for access in accesses(func, old):
         if access.data and not holds(
             _inside(old, access.indices), [*access.guards, _mapped_inside(new, mapping, access)]
@@ -64,38 +59,6 @@ def transform_layout(
     if pad_value is not None:
         after = _padded(after, new, slots, pad_value, action)
     return after, Noted(None, {"buffer": choice, "index_map": mapping, "pad_value": pad_value})
-
-
-def as_index_map(given: IndexMap | Callable[..., Any], rank: int, action: str) -> IndexMap:
-    if not callable(given):
-        raise ScheduleError(f"cannot {action}: the index map must be a function, not {given!r:.80}")
-    mapping = given if isinstance(given, IndexMap) else IndexMap.from_func(given, rank)
-    if len(mapping.variables) != rank:
-        raise ScheduleError(f"cannot {action}: the index map takes {len(mapping.variables)} indices, not {rank}")
-    return mapping
-
-
-def _slots(buffer: Buffer, mapping: IndexMap) -> Access:
-    """A write to the new place of each element."""
-    loops = [For(loop_var(var.name, dim), dim, ()) for var, dim in zip(mapping.variables, buffer.dims)]
-    indices = tuple(loop.var for loop in loops)
-    laid_out = Buffer(buffer.name, mapping.indices, buffer.dtype)
-    (stmt,) = nest(loops, (Store(laid_out, mapping(indices), Load(buffer, indices)),))
-    found = accesses_in(stmt, laid_out)
-    if not found:
-        raise ScheduleError(f"cannot lay {buffer.name} out anew: it has no elements")
-    return found[0]
-
-
-def _shape(slots: Access, mapping: IndexMap, action: str) -> tuple[Expr, ...]:
-    """A remainder gets its whole range, as in TVM, even where the buffer is too short to fill it."""
-    dims = []
-    for written, index, side in zip(mapping.indices, slots.indices, bounding_box([slots], 0)):
-        if not holds(at_least_zero(index), slots.guards):
-            raise ScheduleError(f"cannot {action}: the index {written!r} can be negative")
-        whole = build.is_op(written, Op.FLOORMOD) and isinstance(written.args[1], Const) and written.args[1].lo > 0
-        dims.append(written.args[1] if whole else (side.hi + 1).expr)
-    return tuple(dims)
 
 
 def _inside(buffer: Buffer, indices: Any) -> Expr:

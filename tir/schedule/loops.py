@@ -23,7 +23,7 @@ from tir.schedule.step import BlockRef, IntRef, LoopRef
 _MAX_NAME = 200  # Splitting a loop and fusing its parts doubles the length of its name.
 
 
-def _require_plain(loop: For, verb: str) -> None:
+def require_plain(loop: For, verb: str) -> None:
     if loop.annotations:
         raise ScheduleError(f"cannot {verb} {describe(loop)}: it has annotations; unannotate it first")
     if loop.end.has_load:
@@ -44,7 +44,7 @@ def split(
     """Splits a loop into one per factor, outermost first. One factor may be None. A ragged tail gets a predicate."""
     site = find_loop(func, loop)
     old = site.node
-    _require_plain(old, "split")
+    require_plain(old, "split")
     require_room(site, len(listed(factors, "factors")) - 1)
     extents = _split_extents(site, factors)
     loops = [For(loop_var(f"{old.var.name}_{n}", extent), extent, ()) for n, extent in enumerate(extents)]
@@ -90,7 +90,7 @@ def fuse(func: Func, *loops: LoopRef, preserve_unit_iters: bool = True) -> tuple
         if outer.body != (inner,):
             raise ScheduleError(f"cannot fuse {describe(inner)}: it is not the whole body of loop {outer.var.name}")
     for old in band:
-        _require_plain(old, "fuse")
+        require_plain(old, "fuse")
         if any(other.var in old.start.vars | old.extent.vars for other in band):
             raise ScheduleError(f"cannot fuse {describe(old)}: its bounds depend on another of the loops")
     extent = _product([simplify(build.maximum(old.extent, 0)) for old in band])

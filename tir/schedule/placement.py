@@ -25,7 +25,7 @@ from tir.ir.errors import ScheduleError
 from tir.ir.expr import Buffer
 from tir.ir.stmt import Block, For, Func, Let, Stmt
 from tir.ir.visit import children, loaded_buffers, stored_buffers
-from tir.schedule.domains import consuming_domain, nest_over, producing_domain
+from tir.schedule.domains import consuming_domain, nest_over, own_top, producing_domain
 from tir.schedule.edits import require_room
 from tir.schedule.inlining import compute_inline, reverse_compute_inline
 from tir.schedule.refusal import require, whole_number
@@ -106,19 +106,11 @@ def reverse_compute_at(
         # A pure point may be computed again, as long as it is computed whole each time.
         pure = stage_of(node).pure is PROVED
         if not pure or (
-            serial_axes(node) and runs_whole_points(place.node, place.context, _own_depth(place)) is not PROVED
+            serial_axes(node) and runs_whole_points(place.node, place.context, own_top(place).depth) is not PROVED
         ):
             require(runs_once(points, move.depth), action)
             require(terms_in_order(place.node, place.context, move.depth), action)
     return move.new.func, None
-
-
-def _own_depth(site: Site[Block]) -> int:
-    """The number of loops that a block shares with other statements."""
-    place: Site[Stmt] = site
-    while isinstance(place.ancestors[-1], For) and len(place.ancestors[-1].body) == 1:
-        place = place.parent
-    return place.depth
 
 
 def _owner(access: Access) -> str:

@@ -9,16 +9,25 @@ from typing import TYPE_CHECKING, Any
 
 from tir.ir.stmt import Func
 from tir.schedule import (
+    allocation,
+    block_layout,
     caches,
     decompose,
+    einsum,
+    enclosing,
+    epilogue,
     expression_sort,
     grouping,
+    index_cache,
     inlining,
     kinds,
     layout,
     loops,
+    padding,
+    partition,
     placement,
     queries,
+    reindexing,
     rfactor,
     sampling,
 )
@@ -90,6 +99,8 @@ class Schedule(ScheduleState):
     split = primitive(loops.split, keeps_marks=True)
     fuse = primitive(loops.fuse, keeps_marks=True)
     reorder = primitive(loops.reorder)
+    loop_partition = primitive(partition.loop_partition)
+    blockize = primitive(enclosing.blockize)
     add_unit_loop = primitive(loops.add_unit_loop, keeps_marks=True)
 
     parallel = primitive(kinds.parallel, keeps_marks=True)
@@ -109,10 +120,23 @@ class Schedule(ScheduleState):
 
     cache_read = primitive(caches.cache_read)
     cache_write = primitive(caches.cache_write)
+    cache_inplace = primitive(caches.cache_inplace)
+    cache_index = primitive(index_cache.cache_index)
+    reindex = primitive(reindexing.reindex)
+    reindex_cache_read = primitive(reindexing.reindex_cache_read)
+    reindex_cache_write = primitive(reindexing.reindex_cache_write)
+    set_scope = primitive(allocation.set_scope, keeps_marks=True)
+    storage_align = primitive(allocation.storage_align, keeps_marks=True)
+
     transform_layout = primitive(layout.transform_layout, keeps_marks=True)
+    transform_block_layout = primitive(block_layout.transform_block_layout)
+    reorder_block_iter_var = primitive(block_layout.reorder_block_iter_var, keeps_marks=True)
 
     store_at = primitive(store_at, keeps_marks=True)
     rolling_buffer = primitive(rolling_buffer, keeps_marks=True)
 
     decompose_reduction = primitive(decompose.decompose_reduction)
+    decompose_padding = primitive(padding.decompose_padding)
+    pad_einsum = primitive(einsum.pad_einsum)
+    fuse_reduction_epilogue = primitive(epilogue.fuse_reduction_epilogue)
     rfactor = primitive(rfactor.rfactor)

@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any
 
+from tir.ir.build import is_op
 from tir.ir.errors import ScheduleError
-from tir.ir.stmt import AxisKind, Block
-from tir.ir.visit import read_buffers, write_buffers
+from tir.ir.expr import Op
+from tir.ir.stmt import AxisKind, Block, Store
+from tir.ir.visit import loads_in, read_buffers, write_buffers
 from tir.postproc.handles import handle_of
 from tir.schedule.queries import consumers, producers
 from tir.schedule.schedule import Schedule
@@ -46,6 +48,10 @@ class _Draw:
             return bool(block.axes_of(AxisKind.REDUCE))
         if self.name in ("store_at", "rolling_buffer"):
             return any(len(loop.body) > 1 for loop in site.loops) and bool(consumers(site))
+        if self.name == "decompose_padding":
+            return any(isinstance(stmt, Store) and is_op(stmt.value, Op.IF_THEN_ELSE) for stmt in block.body)
+        if self.name == "cache_inplace":
+            return any(buffer in write_buffers(block) for buffer in read_buffers(block))
         if self.name.startswith("reverse_"):
             return bool(producers(site))
         return self.name not in ("compute_at", "compute_inline") or bool(consumers(site))
@@ -87,12 +93,21 @@ class _Draw:
     def buffer_index(self, reading: bool) -> int:
         return self.rng.randrange(len(read_buffers(self.node) if reading else write_buffers(self.node)) or 1)
 
+    def _unused_axes(self) -> list[int]:
+        """Those that one of the block's accesses leaves out of its indices."""
+        stores = [stmt for stmt in self.node.body if isinstance(stmt, Store)]
+        nodes = stores if self.name.endswith("write") else loads_in(*[store.value for store in stores])
+        indices = self.rng.choice([node.indices for node in nodes] or [()])
+        return [n for n, axis in enumerate(self.node.axes) if not any(axis.var in index.vars for index in indices)]
+
     def index_map(self) -> Callable[..., list[Any]]:
         rng = self.rng
         shape, at, factor = rng.randint(0, 6), rng.randint(0, 3), rng.choice([2, 4, 3])
+        unused = self._unused_axes() if self.name.startswith("reindex_") else []
 
         def mapped(*old: Any) -> list[Any]:
-            new, k = list(old), at % max(len(old), 1)
+            new = [index for n, index in enumerate(old) if n not in unused]
+            old, k = tuple(new), at % max(len(new), 1)
             if not new or shape == 0:
                 return new[::-1]
             new[k : k + 1] = [[new[k] // factor], [new[k] + factor], [(new[k] + new[0]) % 5], [new[k] * 2], [new[k]]][
@@ -120,6 +135,8 @@ class _Draw:
             "index_map": self.index_map,
             "pad_value": lambda: rng.choice([None, 0]),
             "factor_axis": lambda: rng.choice([0, -1, 1]),
+            "axis": lambda: rng.choice([0, 0, -2, -1]),
+            "target": lambda: [self.block, self.relative(consumers)] if chance(rng, 0.2) else self.loop(),
             "factor": lambda: rng.choice([4, 3, 16]),
             "padding": lambda: [rng.choice([1, 2, 4]) for _ in range(rank)],
             "new_order": lambda: rng.sample(range(rank), rank),
@@ -137,20 +154,29 @@ class _Draw:
         return chance(rng, 0.5) if "bool" in annotation else rng.randint(0, 3)
 
 
+def weighted_choice(rng: Random, primitives: Sequence[str]) -> str:
+    return rng.choice([name for name in primitives for _ in range(_WEIGHTS.get(name, 1))])
+
+
+def draw_step(sch: Schedule, rng: Random, name: str) -> tuple[list[LoopRef], dict[str, Any]]:
+    """Arguments for a call of one primitive: the loops that it takes by position, and the rest by name."""
+    draw = _Draw(sch, rng, name)
+    band: list[LoopRef] = []
+    arguments = {}
+    for parameter in PRIMITIVES[name].signature.parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            band = draw.band()
+        elif parameter.default is parameter.empty or chance(rng, 0.3):
+            arguments[parameter.name] = draw.argument(parameter.name, str(parameter.annotation))
+    return band, arguments
+
+
 def random_step(sch: Schedule, rng: Random, primitives: Sequence[str] | None = None) -> None:
     """Takes one random step, or raises ScheduleError and changes nothing. The parameters keep their shapes."""
-    names = rewriting_primitives() if primitives is None else primitives
-    name = rng.choice([name for name in names for _ in range(_WEIGHTS.get(name, 1))])
+    name = weighted_choice(rng, rewriting_primitives() if primitives is None else primitives)
     params = sch.func.params
     with sch.all_or_nothing():
-        draw = _Draw(sch, rng, name)
-        band: list[LoopRef] = []
-        arguments = {}
-        for parameter in PRIMITIVES[name].signature.parameters.values():
-            if parameter.kind is parameter.VAR_POSITIONAL:
-                band = draw.band()
-            elif parameter.default is parameter.empty or chance(rng, 0.3):
-                arguments[parameter.name] = draw.argument(parameter.name, str(parameter.annotation))
+        band, arguments = draw_step(sch, rng, name)
         PRIMITIVES[name].method(sch, *band, **arguments)
         if sch.func.params != params:
             raise ScheduleError("the step lays a parameter out anew")

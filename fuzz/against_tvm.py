@@ -1,0 +1,190 @@
+"""Takes the same steps in tir and in TVM 0.27, and compares the loop nests. Needs a Python that has both.
+
+python fuzz/against_tvm.py cases [WORD] [--show] [--record]     the schedules of tests/data/primitives
+python fuzz/against_tvm.py random FIRST_SEED COUNT [--only PRIMITIVE,...] [--show]
+"""
+
+import argparse
+import collections
+import json
+import random
+import re
+import sys
+
+import tvm
+from support.nests import RECORD, cases, outline
+from tvm.script import tirx
+
+import tir
+from tir.analysis.verifier import verify_program
+from tir.schedule.state import PRIMITIVES
+from tir.schedule.step import BlockRef, IntRef, LoopRef
+from tir.testing.assertions import assert_same_answer
+from tir.testing.random_programs import random_program
+from tir.testing.random_steps import draw_step, rewriting_primitives, weighted_choice
+from tir.testing.random_values import random_arguments
+
+AGREED = ("same nest", "both refuse", "only tir accepts", "counterexample", "TVM is wrong")
+tvm.s_tir.Schedule.get_block = tvm.s_tir.Schedule.get_sblock
+
+
+def tvm_schedule(text):
+    """TVM 0.27 reads only its newer spelling."""
+    text = text.partition("@T.prim_func")[2].replace("T.block", "T.sblock")
+    text = text.replace("T.alloc_buffer(", "T.sblock_alloc_buffer(")
+    text = re.sub(r"(?m)^( +\w+): (T\.\w+) = ", r"\1: T.let[\2] = ", text)
+    return tvm.s_tir.Schedule(tvm.script.from_source(f"@T.prim_func(s_tir=True){text}", {"T": tirx}))
+
+
+def text_of(theirs):
+    return theirs.mod["main"].script()
+
+
+def goes_wrong(before, theirs):
+    """Does TVM's program, read and run by tir, break a rule or give another answer?"""
+    try:
+        after = tir.parse(text_of(theirs))
+    except tir.ProgramError as error:
+        return "is not defined" in str(error)
+    if [param.shape for param in after.params] != [param.shape for param in before.params] and not before.sizes:
+        return False
+    try:
+        verify_program(after)
+        for seed in range(4):
+            assert_same_answer(before, after, random_arguments(before, random.Random(seed)))
+    except (tir.Error, AssertionError):
+        return True
+    return False
+
+
+def verdict(before, ours, theirs, our_error, their_error):
+    if their_error:
+        return "both refuse" if our_error else "only tir accepts"
+    if not our_error and outline(ours.func.script()) == outline(text_of(theirs)):
+        return "same nest"
+    if goes_wrong(before, theirs):
+        return "TVM is wrong"
+    if our_error:
+        return "counterexample" if our_error.counterexample else "only TVM accepts"
+    return "another nest"
+
+
+def attempt(action, errors):
+    try:
+        action()
+    except errors as error:
+        return error
+    return None
+
+
+def report(name, result, ours, theirs, our_error, their_error, show):
+    if show or result not in AGREED[:2]:
+        reason = our_error or str(their_error or "").strip().rpartition("\n")[2]
+        print(f"{name}: {result}: {str(reason)[:260]}", flush=True)
+    if show:
+        print(ours.func, re.sub(r"(?m)^ *(#|T\.reads|T\.writes).*\n", "", text_of(theirs)), sep="\n")
+
+
+def compare_cases(options, tally):
+    recorded = json.loads(RECORD.read_text()) if RECORD.exists() and options.word else {}
+    for case in cases():
+        if not re.search(options.word, case.name):
+            continue
+        ours, theirs = tir.Schedule(tir.parse(case.program)), tvm_schedule(case.program)
+        errors = attempt(lambda: case.run(ours), tir.ScheduleError), attempt(lambda: case.run(theirs), Exception)  # noqa: B023
+        result = verdict(ours.original, ours, theirs, *errors)
+        tally[case.name.partition("/")[0], result] += 1
+        report(case.name, result, ours, theirs, *errors, options.show)
+        recorded[case.name] = None if errors[1] or result == "TVM is wrong" else outline(text_of(theirs))
+    if options.record:
+        lines = [f"{json.dumps(name)}: {json.dumps(nest)}" for name, nest in sorted(recorded.items())]
+        RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+class Mirror:
+    """TVM's schedule, with its handle for each of ours."""
+
+    def __init__(self, ours):
+        self.theirs, self.handles = tvm_schedule(ours.func.script()), {}
+        self.ours, self.followed = ours, 0
+
+    def translated(self, value):
+        if isinstance(value, BlockRef | LoopRef | IntRef):
+            return self.handles[value]
+        return type(value)(map(self.translated, value)) if type(value) in (list, tuple) else value
+
+    def call(self, name, band, arguments):
+        given = {key: self.translated(value) for key, value in arguments.items()}
+        if callable(index_map := given.get("index_map")) and name != "transform_layout":
+            rank = len(self.ours.get(arguments["block"]).axes)
+            given["index_map"] = tvm.tirx.IndexMap.from_func(index_map, ndim=rank, index_dtype="int32")
+        return getattr(self.theirs, name)(*self.translated(band), **given)
+
+    def follow_queries(self):
+        for step in self.ours.steps[self.followed :]:
+            if step.name.startswith("get_"):
+                found = self.call(step.name, [], step.arguments)
+                self.handles.update(zip(step.outputs, found if isinstance(found, list) else [found], strict=True))
+        self.followed = len(self.ours.steps)
+
+
+def compare_random(seed, names, tally, show):
+    """Goes on from each step that both take alike."""
+    rng = random.Random(seed)
+    ours = tir.Schedule(random_program(rng, dtypes=("int32", "float32", "int64")))
+    try:
+        mirror = Mirror(ours)
+    except Exception:
+        tally["(program)", "TVM does not read it"] += 1
+        return
+    for _ in range(12):
+        name, before, count = weighted_choice(rng, names), ours.func, len(ours.steps)
+        try:
+            band, arguments = draw_step(ours, rng, name)
+        except tir.ScheduleError:
+            continue
+        if attempt(mirror.follow_queries, Exception):
+            return
+        earlier, call = mirror.theirs.mod, PRIMITIVES[name].method
+        their_error = attempt(lambda: mirror.call(name, band, arguments), Exception)  # noqa: B023
+        our_error = attempt(lambda: call(ours, *band, **arguments), tir.ScheduleError)  # noqa: B023
+        result = verdict(before, ours, mirror.theirs, our_error, their_error)
+        tally[name, result] += 1
+        if result not in AGREED or (show and result not in AGREED[:3]):
+            if show:
+                print(before, str(mirror.theirs.trace).strip().rpartition("\n")[2], sep="\n")
+            report(f"seed {seed} {name}", result, ours, mirror.theirs, our_error, their_error, show)
+        if result != "same nest":
+            ours.restore(before, count)
+            mirror.theirs, mirror.followed = tvm.s_tir.Schedule(earlier), len(ours.steps)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    modes = parser.add_subparsers(dest="mode", required=True)
+    written, drawn = modes.add_parser("cases"), modes.add_parser("random")
+    written.add_argument("word", nargs="?", default="")
+    written.add_argument("--record", action="store_true", help="save TVM's nests for the tests")
+    drawn.add_argument("first", type=int)
+    drawn.add_argument("count", type=int)
+    drawn.add_argument("--only", type=lambda text: text.split(","))
+    for mode in (written, drawn):
+        mode.add_argument("--show", action="store_true", help="print the programs")
+    options, tally = parser.parse_args(), collections.Counter()
+    if options.mode == "cases":
+        compare_cases(options, tally)
+    else:
+        names = options.only or [name for name in rewriting_primitives() if hasattr(tvm.s_tir.Schedule, name)]
+        for seed in range(options.first, options.first + options.count):
+            compare_random(seed, names, tally, options.show)
+    totals = collections.Counter()
+    for name in sorted({name for name, _ in tally}):
+        results = {result: count for (other, result), count in tally.items() if other == name}
+        totals.update(results)
+        print(f"{name:24}", ", ".join(f"{count} {result}" for result, count in sorted(results.items())))
+    print(f"{'in all':24}", ", ".join(f"{count} {result}" for result, count in totals.most_common()))
+    return bool(totals["only TVM accepts"] or totals["another nest"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

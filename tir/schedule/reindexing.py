@@ -1,0 +1,165 @@
+"""Primitives that give a block a copy of a buffer, indexed by the block's own axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tir.analysis.accesses import Access, accesses, reads, shared_depth, writes
+from tir.analysis.answers import all_proved
+from tir.analysis.bounds import holds
+from tir.analysis.dependences import stays_before
+from tir.analysis.regions import span
+from tir.analysis.sources import includes, self_contained
+from tir.ir import build
+from tir.ir.errors import ScheduleError
+from tir.ir.expr import TRUE, ZERO, Buffer, Expr, Load, Var
+from tir.ir.index import linear, simplify
+from tir.ir.stmt import Axis, AxisKind, Block, For, Func, If, Stmt, Store
+from tir.ir.visit import clone, free_vars, redirect
+from tir.schedule.buffers import BufferChoice, buffer_at, chosen_buffer, scope_name
+from tir.schedule.domains import nest_given, own_top
+from tir.schedule.edits import nest
+from tir.schedule.gaps import Gap, scope_and_accesses
+from tir.schedule.index_map import IndexMap
+from tir.schedule.refusal import require
+from tir.schedule.site import Site, find_block
+from tir.schedule.slots import as_index_map, shape_of, slots_of
+from tir.schedule.state import Noted
+from tir.schedule.step import BlockRef
+
+
+def reindex(func: Func, block: BlockRef, buffer: BufferChoice) -> tuple[Func, Noted]:
+    """Makes the block use `<buffer>_reindex`, with one dimension for each axis in the indices of `buffer`."""
+    site = find_block(func, block)
+    old, choice = chosen_buffer(site.node, buffer)
+    use = _Use.of(site, old, choice[0] == "write", f"reindex {old.name} for block {site.node.name}")
+    slots = tuple(simplify(build.sub(axis.var, axis.start)) for axis in use.axes(()))
+    cache = use.cache(f"{old.name}_reindex", old.scope, slots, slots)
+    copy = use.copy_block(cache, slots, cache.name + "_reindex" * (not use.writing))
+    gap = Gap(site.scope, own_top(site), not use.writing)
+    after, made = use.through(cache, slots, gap, nest_given(copy, {}, ()))
+    return after, Noted(made, {"buffer": choice})
+
+
+def reindex_cache_read(
+    func: Func, block: BlockRef, read_buffer_index: int, storage_scope: str, index_map: IndexMap | Callable[..., Any]
+) -> tuple[Func, Noted]:
+    """Like `cache_read` for this block alone, which finds each element at `index_map(its axes)` of the copy."""
+    return _reindex_cache(find_block(func, block), "read", read_buffer_index, storage_scope, index_map)
+
+
+def reindex_cache_write(
+    func: Func, block: BlockRef, write_buffer_index: int, storage_scope: str, index_map: IndexMap | Callable[..., Any]
+) -> tuple[Func, Noted]:
+    """Like `cache_write`, where the block keeps each element at `index_map(its axes)` of the copy."""
+    return _reindex_cache(find_block(func, block), "write", write_buffer_index, storage_scope, index_map)
+
+
+def _reindex_cache(
+    site: Site[Block], side: str, index: int, storage_scope: str, index_map: IndexMap | Callable[..., Any]
+) -> tuple[Func, Noted]:
+    old, number = buffer_at(site.node, side, index)
+    use = _Use.of(site, old, side == "write", f"cache {old.name} for block {site.node.name}")
+    mapping = as_index_map(index_map, len(site.node.axes), use.action)
+    slots = mapping([axis.var for axis in site.node.axes])
+    cache = use.cache(f"{old.name}_{scope_name(storage_scope)}", storage_scope, slots, mapping.indices)
+    if use.writing:
+        gap = Gap.between(use.own[-1], [access.position for access in use.others], site.scope)
+    else:
+        earlier = [access for access in use.others if access.is_write and access.position < site.position]
+        gap = Gap.between(earlier[-1], [site.position], site.scope) if earlier else Gap.first(site.scope)
+    copy = under_same_loops(use.copy_block(cache, slots, cache.name), site, gap, use.action)
+    after, made = use.through(cache, slots, gap, copy)
+    return after, Noted(made, {f"{side}_buffer_index": number, "index_map": mapping})
+
+
+def under_same_loops(copy: Block, site: Site[Block], gap: Gap, action: str) -> Stmt:
+    """The copy under those of the block's loops, inside the gap, that its axes use."""
+    inner = site.context.loops[gap.depth :]
+    used = frozenset[Var]().union(*[axis.binding.vars for axis in copy.axes])
+    for loop in reversed(inner):
+        used |= loop.end.vars if loop.var in used else set()
+    loops = [For(loop.var, loop.extent, (), start=loop.start) for loop in inner if loop.var in used]
+    unused = {loop.var for loop in inner} - used
+    parts = [part for part in build.conjuncts(site.node.predicate) if not part.has_load and not part.vars & unused]
+    context = gap.beside.context
+    for loop in loops:
+        context = context.in_loop(loop)
+    given = context.assuming(*parts).guards
+    inside = [part for a in copy.axes for part in span(a.start, a.extent).conditions(linear(a.binding))]
+    parts += [part for part in inside if not holds(context.resolve(part), given)]
+    (result,) = nest(loops, (replace(copy, predicate=build.all_of(parts)),))
+    data = any(axis.binding.has_load for axis in copy.axes) or any(loop.end.has_load for loop in loops)
+    if data or not free_vars(result) <= gap.visible:
+        raise ScheduleError(f"cannot {action}: its axes are bound to values that are not known beforehand")
+    return result
+
+
+@dataclass(frozen=True)
+class _Use:
+    """A block's accesses of one buffer, all at `indices`: its loads, or with `writing` its stores too."""
+
+    site: Site[Block]
+    buffer: Buffer
+    writing: bool
+    indices: tuple[Expr, ...]
+    own: list[Access]
+    others: list[Access]
+    action: str
+
+    @staticmethod
+    def of(site: Site[Block], buffer: Buffer, writing: bool, action: str) -> _Use:
+        _, group = scope_and_accesses(site, buffer, action)
+        own = [access for access in group if site.holds(access) and (writing or not access.is_write)]
+        places = {tuple(map(simplify, access.node.indices)) for access in own}
+        if len(places) != 1 or (writing and not any(access.is_write for access in own)):
+            raise ScheduleError(f"cannot {action}: it must use the buffer at one place")
+        if any(index.has_load for index in own[0].node.indices):
+            raise ScheduleError(f"cannot {action}: an index depends on the data")
+        return _Use(site, buffer, writing, own[0].node.indices, own, [a for a in group if a not in own], action)
+
+    def axes(self, slots: Sequence[Expr]) -> list[Axis]:
+        return [axis for axis in self.site.node.axes if any(axis.var in e.vars for e in (*self.indices, *slots))]
+
+    def cache(self, name: str, scope: str, slots: tuple[Expr, ...], written: Sequence[Expr]) -> Buffer:
+        func, axes = self.site.func, self.axes(slots)
+        known = {*[axis.var for axis in axes], *func.sizes}
+        if not all(e.vars <= known for e in (*self.indices, *[build.add(a.start, a.extent) for a in axes])):
+            raise ScheduleError(f"cannot {self.action}: its indices use more than the block's axes and the sizes")
+        if self.writing:  # Two points that meet in the buffer would not meet in the copy.
+            slots_of(func, self.buffer.name, axes, self.indices, self.action)
+        shape = shape_of(slots_of(func, name, axes, slots, self.action), written, self.action)
+        return Buffer(name, shape, self.buffer.dtype, scope)
+
+    def copy_block(self, cache: Buffer, slots: tuple[Expr, ...], name: str) -> Block:
+        """Where the block guards its access, the copy leaves out the points that fall outside the buffer."""
+        axes = tuple(replace(axis, kind=AxisKind.SPATIAL) for axis in self.axes(slots))
+        ends = Load(self.buffer, self.indices), Load(cache, slots)
+        target, source = ends if self.writing else reversed(ends)
+        given = [part for a in axes for part in span(a.start, a.extent).conditions(linear(a.var))]
+        inside = [c for dim, i in zip(self.buffer.dims, self.indices) for c in span(ZERO, dim).conditions(linear(i))]
+        guard = build.all_of(part for part in inside if not holds(part, given))
+        store = Store(target.buffer, target.indices, source)
+        return Block(name, axes, (store if guard is TRUE else If(guard, (store,)),))
+
+    def through(self, cache: Buffer, slots: tuple[Expr, ...], gap: Gap, copy: Stmt) -> tuple[Func, BlockRef]:
+        """The function in which the block uses `cache`, with `copy` in the gap."""
+        site, old, action = self.site, self.buffer, self.action
+        changed = site.replaced(*redirect((site.node,), old, cache, lambda _: slots, stores=self.writing))
+        after, made = gap.filled(changed, clone((copy,))[0], cache)
+        place, group = find_block(after, made), accesses(after, cache)
+        require(self_contained(group, min(gap.depth, shared_depth(*group))), action)
+        if self.writing:
+            copied = [read for read in reads(after, cache) if place.holds(read)]
+            if not copied:
+                raise ScheduleError(f"cannot {action}: it never writes it")
+            require(all_proved(includes(copied[0], write, gap.depth) for write in writes(after, cache)), action)
+        else:
+            behind = [write for write in self.others if write.is_write and write.position >= gap.position]
+            for read in self.own:
+                depth = min(gap.depth, shared_depth(read, *group))
+                rivals = [write for write in behind if shared_depth(write, read) >= depth]
+                require(stays_before([read], rivals, depth), f"{action}, as the copy would be out of date")
+        return after, BlockRef(made)
