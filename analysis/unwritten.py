@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tir.analysis.accesses import Access, accesses, reads, writes
+from tir.analysis.answers import PROVED
 from tir.analysis.instances import Pair
 from tir.analysis.solver import find_model
 from tir.ir import build
@@ -70,9 +71,16 @@ def _overwritten(func: Func, write: Access) -> bool:
     """May a later statement, which does not read the element, store to it as well?"""
     for other in writes(func, write.buffer):
         assert isinstance(other.node, Store)
-        if other.position > write.position and Load(other.buffer, other.node.indices) not in loads_in(other.node.value):
+        again = other.position > write.position or _rewrites(other, write)
+        if again and Load(other.buffer, other.node.indices) not in loads_in(other.node.value):
             return True
     return False
+
+
+def _rewrites(other: Access, write: Access) -> bool:
+    """May `other` store to an element of `write` in a later iteration?"""
+    pair = Pair(write, other, 0)
+    return find_model([*pair.conditions, pair.ahead_in(pair.shared)]) is not PROVED
 
 
 def _stores_of_value(func: Func, read: Access) -> list[Access]:

@@ -7,9 +7,15 @@ python fuzz/against_tvm.py random FIRST_SEED COUNT [--only PRIMITIVE,...] [--sho
 import argparse
 import collections
 import json
+import multiprocessing
 import random
 import re
+import signal
 import sys
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 import tvm
 from support.nests import RECORD, cases, outline
@@ -24,6 +30,7 @@ from tir.testing.random_programs import random_program
 from tir.testing.random_steps import draw_step, rewriting_primitives, weighted_choice
 from tir.testing.random_values import random_arguments
 
+_DIE_QUIETLY = (signal.SIGSEGV, signal.SIG_DFL)
 AGREED = ("same nest", "both refuse", "only tir accepts", "counterexample", "TVM is wrong")
 tvm.s_tir.Schedule.get_block = tvm.s_tir.Schedule.get_sblock
 
@@ -46,7 +53,7 @@ def goes_wrong(before, theirs):
         after = tir.parse(text_of(theirs))
     except tir.ProgramError as error:
         return "is not defined" in str(error)
-    if [param.shape for param in after.params] != [param.shape for param in before.params] and not before.sizes:
+    if "transform_layout" in str(theirs.trace):  # A parameter may be laid out anew.
         return False
     try:
         verify_program(after)
@@ -80,25 +87,33 @@ def attempt(action, errors):
 def report(name, result, ours, theirs, our_error, their_error, show):
     if show or result not in AGREED[:2]:
         reason = our_error or str(their_error or "").strip().rpartition("\n")[2]
-        print(f"{name}: {result}: {str(reason)[:260]}", flush=True)
+        if result == "another nest":
+            reason = f"{outline(ours.func.script())}, not {outline(text_of(theirs))}"
+        print(f"{name}: {result}: {str(reason)[:400]}", flush=True)
     if show:
-        print(ours.func, re.sub(r"(?m)^ *(#|T\.reads|T\.writes).*\n", "", text_of(theirs)), sep="\n")
+        print(ours.func, re.sub(r"(?m)^ *(#|T\.reads|T\.writes).*\n", "", text_of(theirs)), sep="\n", flush=True)
 
 
-def compare_cases(options, tally):
-    recorded = json.loads(RECORD.read_text()) if RECORD.exists() and options.word else {}
-    for case in cases():
-        if not re.search(options.word, case.name):
-            continue
-        ours, theirs = tir.Schedule(tir.parse(case.program)), tvm_schedule(case.program)
-        errors = attempt(lambda: case.run(ours), tir.ScheduleError), attempt(lambda: case.run(theirs), Exception)  # noqa: B023
-        result = verdict(ours.original, ours, theirs, *errors)
-        tally[case.name.partition("/")[0], result] += 1
-        report(case.name, result, ours, theirs, *errors, options.show)
-        recorded[case.name] = None if errors[1] or result == "TVM is wrong" else outline(text_of(theirs))
-    if options.record:
-        lines = [f"{json.dumps(name)}: {json.dumps(nest)}" for name, nest in sorted(recorded.items())]
-        RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+def compare_case(case, show):
+    """Gives the verdict, and TVM's nest if it has a right one."""
+    ours, theirs = tir.Schedule(tir.parse(case.program)), tvm_schedule(case.program)
+    errors = attempt(lambda: case.run(ours), tir.ScheduleError), attempt(lambda: case.run(theirs), Exception)
+    result = verdict(ours.original, ours, theirs, *errors)
+    report(case.name, result, ours, theirs, *errors, show)
+    nest = None if errors[1] or result == "TVM is wrong" else outline(text_of(theirs))
+    return [(case.name.partition("/")[0], result)], nest
+
+
+def in_child(function, calls):
+    """The result of each call. Some steps crash TVM, so they run in a process that can be replaced."""
+    pool = None
+    for arguments in calls:
+        pool = pool or ProcessPoolExecutor(1, multiprocessing.get_context("fork"), signal.signal, _DIE_QUIETLY)
+        try:
+            yield pool.submit(function, *arguments).result()
+        except BrokenProcessPool:
+            pool = None
+            yield [("(any)", "TVM crashes")], None
 
 
 class Mirror:
@@ -128,15 +143,15 @@ class Mirror:
         self.followed = len(self.ours.steps)
 
 
-def compare_random(seed, names, tally, show):
+def compare_random(seed, names, show):
     """Goes on from each step that both take alike."""
-    rng = random.Random(seed)
-    ours = tir.Schedule(random_program(rng, dtypes=("int32", "float32", "int64")))
+    rng, results = random.Random(seed), []
+    drawn = random_program(rng, dtypes=("int32", "float32", "int64"))
+    ours = tir.Schedule(drawn if seed % 2 else tir.parse(rng.choice(cases()).program))
     try:
         mirror = Mirror(ours)
     except Exception:
-        tally["(program)", "TVM does not read it"] += 1
-        return
+        return [("(any)", "TVM does not read it")], None
     for _ in range(12):
         name, before, count = weighted_choice(rng, names), ours.func, len(ours.steps)
         try:
@@ -144,12 +159,12 @@ def compare_random(seed, names, tally, show):
         except tir.ScheduleError:
             continue
         if attempt(mirror.follow_queries, Exception):
-            return
+            break
         earlier, call = mirror.theirs.mod, PRIMITIVES[name].method
         their_error = attempt(lambda: mirror.call(name, band, arguments), Exception)  # noqa: B023
         our_error = attempt(lambda: call(ours, *band, **arguments), tir.ScheduleError)  # noqa: B023
         result = verdict(before, ours, mirror.theirs, our_error, their_error)
-        tally[name, result] += 1
+        results.append((name, result))
         if result not in AGREED or (show and result not in AGREED[:3]):
             if show:
                 print(before, str(mirror.theirs.trace).strip().rpartition("\n")[2], sep="\n")
@@ -157,6 +172,7 @@ def compare_random(seed, names, tally, show):
         if result != "same nest":
             ours.restore(before, count)
             mirror.theirs, mirror.followed = tvm.s_tir.Schedule(earlier), len(ours.steps)
+    return results, None
 
 
 def main():
@@ -170,13 +186,19 @@ def main():
     drawn.add_argument("--only", type=lambda text: text.split(","))
     for mode in (written, drawn):
         mode.add_argument("--show", action="store_true", help="print the programs")
-    options, tally = parser.parse_args(), collections.Counter()
+    options = parser.parse_args()
     if options.mode == "cases":
-        compare_cases(options, tally)
+        chosen = [case for case in cases() if re.search(options.word, case.name)]
+        found = list(in_child(compare_case, [(case, options.show) for case in chosen]))
+        if options.record:
+            nests = {case.name: nest for case, (_, nest) in zip(chosen, found)}
+            nests = json.loads(RECORD.read_text()) | nests if options.word else nests
+            RECORD.write_text("{\n" + ",\n".join(json.dumps({k: v})[1:-1] for k, v in nests.items()) + "\n}\n")
     else:
         names = options.only or [name for name in rewriting_primitives() if hasattr(tvm.s_tir.Schedule, name)]
-        for seed in range(options.first, options.first + options.count):
-            compare_random(seed, names, tally, options.show)
+        seeds = range(options.first, options.first + options.count)
+        found = in_child(compare_random, [(seed, names, options.show) for seed in seeds])
+    tally = collections.Counter(result for results, _ in found for result in results)
     totals = collections.Counter()
     for name in sorted({name for name, _ in tally}):
         results = {result: count for (other, result), count in tally.items() if other == name}

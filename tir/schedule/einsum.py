@@ -37,6 +37,7 @@ from tir.schedule.domains import axes_over, nest_given, own_loops, own_top
 from tir.schedule.edits import nest, with_allocation
 from tir.schedule.refusal import listed, require, whole_number
 from tir.schedule.site import Site, find_block
+from tir.schedule.slots import within
 from tir.schedule.step import BlockRef
 
 _FINITE = (Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.CAST, Op.ABS, Op.MIN, Op.MAX)
@@ -74,6 +75,10 @@ def pad_einsum(func: Func, block: BlockRef, padding: Sequence[int]) -> tuple[Fun
         if not drain or not _overwrites(here, accesses_in(drain, buffer, top.context), top.depth):
             fills.append(_copy(buffer, pad, dims, real, pad.name))
     inner = _with_extents(loops, body[0], grown)
+    for buffer in loaded_buffers(inner[0]) | stored_buffers(inner[0]):
+        for access in accesses_in(inner[0], buffer, top.context):
+            if not holds(within(buffer, access.indices), access.guards):
+                raise ScheduleError(f"cannot {action}: an added point might go outside {buffer.name}")
     return with_allocation(top.replaced(*fills, *inner, *drains), site.scope.node.id, *pads), None
 
 

@@ -8,11 +8,10 @@ from typing import Any
 
 from tir.analysis.accesses import Access, accesses, writes
 from tir.analysis.bounds import holds
-from tir.analysis.regions import span
 from tir.analysis.sources import touches
 from tir.ir import build
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import FALSE, ZERO, Buffer, Expr
+from tir.ir.expr import FALSE, Buffer, Expr
 from tir.ir.index import linear, simplify
 from tir.ir.stmt import Axis, AxisKind, Block, For, Func, Stmt, Store, loop_var
 from tir.ir.visit import allocated_buffers, reallocate
@@ -21,7 +20,7 @@ from tir.schedule.domains import axes_over
 from tir.schedule.edits import nest
 from tir.schedule.index_map import IndexMap
 from tir.schedule.site import find_block, site_at
-from tir.schedule.slots import as_index_map, shape_of, slots_of
+from tir.schedule.slots import as_index_map, shape_of, slots_of, within
 from tir.schedule.state import Noted
 from tir.schedule.step import BlockRef
 
@@ -46,7 +45,7 @@ def transform_layout(
     new = Buffer(old.name, shape_of(slots, mapping.indices, action), old.dtype, old.scope)
     for access in accesses(func, old):
         if access.data and not holds(
-            _inside(old, access.indices), [*access.guards, _mapped_inside(new, mapping, access)]
+            within(old, access.indices), [*access.guards, _mapped_inside(new, mapping, access)]
         ):
             raise ScheduleError(f"cannot {action}: an index that depends on the data could no longer be checked")
     (root,) = reallocate((func.root,), old, new, mapping)
@@ -61,12 +60,8 @@ def transform_layout(
     return after, Noted(None, {"buffer": choice, "index_map": mapping, "pad_value": pad_value})
 
 
-def _inside(buffer: Buffer, indices: Any) -> Expr:
-    return build.all_of(part for dim, index in zip(buffer.dims, indices) for part in span(ZERO, dim).conditions(index))
-
-
 def _mapped_inside(new: Buffer, mapping: IndexMap, access: Access) -> Expr:
-    return _inside(new, map(linear, mapping([index.expr for index in access.indices])))
+    return within(new, map(linear, mapping([index.expr for index in access.indices])))
 
 
 def _padded(func: Func, buffer: Buffer, slots: Access, pad_value: Any, action: str) -> Func:

@@ -14,7 +14,7 @@ from tir.analysis.regions import span
 from tir.analysis.sources import includes, self_contained
 from tir.ir import build
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import TRUE, ZERO, Buffer, Expr, Load, Var
+from tir.ir.expr import TRUE, Buffer, Expr, Load, Var
 from tir.ir.index import linear, simplify
 from tir.ir.stmt import Axis, AxisKind, Block, For, Func, If, Stmt, Store
 from tir.ir.visit import clone, free_vars, redirect
@@ -25,7 +25,7 @@ from tir.schedule.gaps import Gap, scope_and_accesses
 from tir.schedule.index_map import IndexMap
 from tir.schedule.refusal import require
 from tir.schedule.site import Site, find_block
-from tir.schedule.slots import as_index_map, shape_of, slots_of
+from tir.schedule.slots import as_index_map, shape_of, slots_of, within
 from tir.schedule.state import Noted
 from tir.schedule.step import BlockRef
 
@@ -39,7 +39,9 @@ def reindex(func: Func, block: BlockRef, buffer: BufferChoice) -> tuple[Func, No
     cache = use.cache(f"{old.name}_reindex", old.scope, slots, slots)
     copy = use.copy_block(cache, slots, cache.name + "_reindex" * (not use.writing))
     gap = Gap(site.scope, own_top(site), not use.writing)
-    after, made = use.through(cache, slots, gap, nest_given(copy, {}, ()))
+    shared = any(loop.var in axis.binding.vars for loop in gap.beside.loops for axis in copy.axes)
+    placed = under_same_loops(copy, site, gap, use.action) if shared else nest_given(copy, {}, ())
+    after, made = use.through(cache, slots, gap, placed)
     return after, Noted(made, {"buffer": choice})
 
 
@@ -139,7 +141,7 @@ class _Use:
         ends = Load(self.buffer, self.indices), Load(cache, slots)
         target, source = ends if self.writing else reversed(ends)
         given = [part for a in axes for part in span(a.start, a.extent).conditions(linear(a.var))]
-        inside = [c for dim, i in zip(self.buffer.dims, self.indices) for c in span(ZERO, dim).conditions(linear(i))]
+        inside = build.conjuncts(within(self.buffer, map(linear, self.indices)))
         guard = build.all_of(part for part in inside if not holds(part, given))
         store = Store(target.buffer, target.indices, source)
         return Block(name, axes, (store if guard is TRUE else If(guard, (store,)),))

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tir.analysis.accesses import Access, accesses_in
 from tir.analysis.bounds import holds
-from tir.analysis.regions import bounding_box
+from tir.analysis.regions import bounding_box, span
 from tir.analysis.stages import runs_once
 from tir.ir import build
 from tir.ir.dtype import BOOL
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import TRUE, Buffer, Const, Expr, Op
-from tir.ir.index import at_least_zero
+from tir.ir.expr import TRUE, ZERO, Buffer, Const, Expr, Op
+from tir.ir.index import Linear, at_least_zero
 from tir.ir.limits import MAX_RANK
 from tir.ir.stmt import Axis, For, Func, Scalar, Store
 from tir.schedule.edits import nest
@@ -55,3 +55,8 @@ def shape_of(slots: Access, written: Sequence[Expr], action: str) -> tuple[Expr,
         whole = build.is_op(text, Op.FLOORMOD) and isinstance(text.args[1], Const) and text.args[1].lo > 0
         dims.append(text.args[1] if whole else (side.hi + 1).expr)
     return tuple(dims)
+
+
+def within(buffer: Buffer, indices: Iterable[Linear]) -> Expr:
+    """That `indices` are in bounds."""
+    return build.all_of(part for dim, index in zip(buffer.dims, indices) for part in span(ZERO, dim).conditions(index))
