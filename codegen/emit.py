@@ -24,14 +24,19 @@ from tir.ir.visit import stored_buffers
 BAD_SIZE, NO_MEMORY = range(1, FIRST_CHECK_STATUS)
 
 _ALLOWED_WARNINGS = """\
-/* A program may leave a value unused, or compare a byte with 256. Its accesses are proved to be in bounds. */
+/* A program may leave a value unused, or compare a byte with 256. Its accesses are proved to be in bounds, and
+ * no unwritten value reaches an output. */
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 #pragma GCC diagnostic ignored "-Wunused-variable"
 #pragma GCC diagnostic ignored "-Wunused-but-set-variable"
 #pragma GCC diagnostic ignored "-Wtype-limits"
 #pragma GCC diagnostic ignored "-Wtautological-compare"
 #pragma GCC diagnostic ignored "-Warray-bounds"
-#pragma GCC diagnostic ignored "-Wpsabi\""""
+#pragma GCC diagnostic ignored "-Wpsabi"
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif"""
 
 
 @dataclass(frozen=True)

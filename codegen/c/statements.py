@@ -22,6 +22,7 @@ FIRST_CHECK_STATUS = 3
 _MAX_UNROLL = 16
 _WIDE_VECTOR = 32  # Bytes. Loads of these often cross a cache line.
 _MAX_NESTING = 60  # clang stops at 256 levels of brackets, and an operator may take several.
+_PART_NODES = 60
 _LAZY = (Op.IF_THEN_ELSE, Op.AND, Op.OR)
 
 
@@ -37,7 +38,7 @@ class StatementWriter:
 
     def body(self, body: Body) -> None:
         for stmt in body:
-            for part in _within_nesting_limit(stmt):
+            for part in _in_parts(stmt):
                 self._statement(part)
 
     def _statement(self, stmt: Stmt) -> None:
@@ -78,6 +79,8 @@ class StatementWriter:
     def _if(self, stmt: If) -> None:
         if stmt.condition.dtype.lanes > 1:
             for store in stmt.body:
+                *lets, store = _in_parts(store)
+                self.body(tuple(lets))
                 assert isinstance(store, Store), "a mask covers only stores"
                 self._line(self._expressions.store(store, mask=stmt.condition))
             return
@@ -180,17 +183,25 @@ class StatementWriter:
                 self._line(f"{c_type(dtype)} {', '.join(names[start : start + 6])};")
 
 
-def _within_nesting_limit(stmt: Stmt) -> list[Stmt]:
-    """The statement, after lets for parts of its deepest expressions."""
-    deep = [expr for expr in own_exprs(stmt) if expr.depth > _MAX_NESTING]
-    if not deep:
+def _in_parts(stmt: Stmt) -> list[Stmt]:
+    """The statement, after lets for parts of its deepest expressions, and of those that masks have made huge."""
+    large = [expr for expr in own_exprs(stmt) if expr.depth > _MAX_NESTING or expr.nodes > 10 * _PART_NODES]
+    if not large:
         return [stmt]
     lets: list[Let] = []
-    shallow: dict[Expr, Expr] = {}
-    for expr in postorder(*deep, enter=lambda e: not (isinstance(e, Apply) and e.op in _LAZY and e.has_load)):
-        new = build.with_args(expr, tuple(shallow.get(arg, arg) for arg in expr.args))
-        if new.depth >= _MAX_NESTING:
+    small: dict[Expr, Expr] = {}
+    for expr in postorder(*large, enter=lambda e: not _branches(e)):
+        new = build.with_args(expr, tuple(small.get(arg, arg) for arg in expr.args))
+        # A load stays in place, where it may be under a mask.
+        if (new.depth >= _MAX_NESTING or new.nodes >= _PART_NODES) and not (
+            isinstance(new, Load) and new.dtype.lanes > 1
+        ):
             lets.append(Let(Var("part", new.dtype, new.lo, new.hi), new))
             new = lets[-1].var
-        shallow[expr] = new
-    return [*lets, map_own_exprs(stmt, lambda expr: shallow.get(expr, expr))]
+        small[expr] = new
+    return [*lets, map_own_exprs(stmt, lambda expr: small.get(expr, expr))]
+
+
+def _branches(expr: Expr) -> bool:
+    """May its C skip a load? With a vector for a condition, both sides are computed."""
+    return isinstance(expr, Apply) and expr.op in _LAZY and expr.has_load and expr.args[0].dtype.lanes == 1

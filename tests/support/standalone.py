@@ -13,7 +13,7 @@ from tir.codegen.program import trailing_sizes
 from tir.ir.stmt import Scalar
 
 STRICT = ("-Wall", "-Wextra", "-Werror")
-SANITIZERS = ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
+SANITIZERS = ("-Og", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
 
 
 class Toolchain(NamedTuple):
@@ -99,6 +99,6 @@ def run_standalone(toolchain, folder, calls):
 
 
 def _checked(command, folder, data=b""):
-    done = subprocess.run(command, cwd=folder, input=data, capture_output=True)
+    done = subprocess.run(command, cwd=folder, input=data, capture_output=True, timeout=200)
     assert done.returncode == 0, f"{' '.join(command)} in {folder}:\n{done.stderr.decode()[:3000]}"
     return done.stdout
