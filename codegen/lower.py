@@ -16,11 +16,12 @@ from tir.codegen.passes.invariants import hoist_stages
 from tir.codegen.passes.jam import jam_rows
 from tir.codegen.passes.lanes import choose_vector_loops
 from tir.codegen.passes.nests import Pass
+from tir.codegen.passes.packing import pack_gathers
 from tir.codegen.passes.partition import separate_borders, separate_partial_tiles
 from tir.codegen.passes.registers import promote_to_registers
 from tir.codegen.passes.share import share_values
 from tir.codegen.passes.shuffles import use_shuffles
-from tir.codegen.passes.siblings import join_siblings
+from tir.codegen.passes.siblings import join_parallel_loops, join_siblings
 from tir.codegen.passes.slide import slide_windows
 from tir.codegen.passes.steady import hoist_remainders, peel_warm_up
 from tir.codegen.passes.threads import assign_threads, serialize_small_work
@@ -46,12 +47,14 @@ LOWERING: list[Pass] = [
     coalesce_loops,
     join_siblings,
     choose_vector_loops,
+    pack_gathers,
     shape_tiles,
     tile_transposes,
     separate_partial_tiles,
     shape_edge_tiles,
     separate_borders,
     jam_rows,  # After the borders are cut off, so that they are not copied.
+    join_parallel_loops,  # After the passes that need perfect nests.
     vectorize,
     unroll_loops,  # After vectorize, so that each statement is widened once.
     use_shuffles,

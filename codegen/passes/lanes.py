@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from math import prod
 
-from tir.analysis.strides import step, stride
 from tir.codegen.passes.effort import by_effort, work
 from tir.codegen.passes.nests import (
     accumulated,
+    extra_moves,
     has_loop,
     is_independent,
     is_innermost,
@@ -26,7 +26,6 @@ from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import INDEX, INT64
 from tir.ir.expr import Buffer, Const, Expr, Load, Var
-from tir.ir.index import linear
 from tir.ir.stmt import Allocate, Body, Check, For, If, Let, LoopKind, Stmt, Store, cached_fact
 from tir.ir.visit import (
     allocated_buffers,
@@ -40,7 +39,7 @@ from tir.ir.visit import (
 )
 
 _VECTORS_IN_FLIGHT = 4  # Beside a reduction, whose updates would otherwise wait for each other.
-_FEW_TERMS = 16  # The processor overlaps such short reductions by itself.
+_FEW_TERMS = 9  # The processor overlaps such short reductions by itself.
 _LARGEST_SCRATCH = 1024  # Elements of a temporary of which each lane may get a copy.
 _MARK_DISCOUNT = 0.25  # An unmarked loop takes the lanes from a marked one only if it is this much cheaper.
 
@@ -123,25 +122,7 @@ def _vector_cost(stmt: Stmt, var: Var, lanes: int) -> float:
         inner = sum(_vector_cost(child, var, lanes) for child in children(stmt))
         return inner * usual_extent(stmt) if isinstance(stmt, For) else inner
     written = list(map(place, stores(stmt)))
-    return weight(stmt) + sum(_extra_moves(at, var, lanes) * (1 + (at in written)) for at in places(stmt))
-
-
-def _extra_moves(access: Load, var: Var, lanes: int) -> int:
-    """The instructions beyond one that a vector of this access takes."""
-    if var not in access.vars:
-        return 0
-    *outer, last = access.indices
-    if any(index.has_load and var in index.vars for index in access.indices):
-        return lanes
-    if any(var in index.vars for index in outer):
-        across = stride(access.buffer, list(map(linear, access.indices)), var)
-        if across is None or across.terms:
-            return lanes
-        distance: int | None = across.const
-    else:
-        distance = step(linear(last), var)
-    # A clamp vanishes from the steady state, and a division becomes a shuffle.
-    return 1 if distance is None else 0 if distance == 1 else min(2 * abs(distance) - 1, lanes)
+    return weight(stmt) + sum(extra_moves(at, var, lanes) * (1 + (at in written)) for at in places(stmt))
 
 
 def _can_sink(stmt: Stmt, var: Var) -> bool:

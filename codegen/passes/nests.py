@@ -10,11 +10,12 @@ from typing import TypeAlias
 from tir.analysis.accesses import accesses_in
 from tir.analysis.answers import PROVED
 from tir.analysis.dependences import race_free
+from tir.analysis.strides import step, stride
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import DType
 from tir.ir.errors import ProgramError
-from tir.ir.expr import Apply, Buffer, Expr, Load, Op
+from tir.ir.expr import Apply, Buffer, Expr, Load, Op, Var
 from tir.ir.index import Linear, constant, linear
 from tir.ir.stmt import Allocate, Block, Body, Check, For, Func, Let, LoopKind, Stmt, Store, cached_fact
 from tir.ir.visit import (
@@ -166,6 +167,29 @@ def weight(stmt: Stmt) -> int:
     if isinstance(stmt, For):
         return 1 + sum(map(weight, stmt.body))
     return 1 + sum(map(instructions, data_nodes(*own_exprs(stmt)))) + sum(map(weight, children(stmt)))
+
+
+def extra_moves(access: Load, var: Var, lanes: int) -> int:
+    """The instructions beyond one that a vector of this access takes."""
+    if var not in access.vars:
+        return 0
+    *outer, last = access.indices
+    if any(index.has_load and var in index.vars for index in access.indices):
+        return lanes
+    if any(var in index.vars for index in outer):
+        across = stride(access.buffer, list(map(linear, access.indices)), var)
+        if across is None or across.terms:
+            return lanes
+        distance: int | None = across.const
+    else:
+        distance = step(linear(last), var)
+    # A clamp vanishes from the steady state, and a division becomes a shuffle.
+    return 1 if distance is None else 0 if distance == 1 else min(2 * abs(distance) - 1, lanes)
+
+
+def is_lazy(expr: Expr) -> bool:
+    """Does its first operand decide whether the others are evaluated?"""
+    return isinstance(expr, Apply) and expr.op in (Op.IF_THEN_ELSE, Op.AND, Op.OR)
 
 
 @cached_fact

@@ -84,11 +84,16 @@ def _joined(store: Store, op: Op, partial: Buffer, vectors: int, lanes: int) -> 
     while len(parts) > 1:
         parts = [*parts[2:], build.binary(op, parts[0], parts[1])]
     value, result = parts[0], list[Stmt]()
-    while lanes > 1:
-        var = Var(f"{store.buffer.name}_x{lanes}", value.dtype)
+    # A scalar min or max of floats compiles to branches, which the data would make unpredictable.
+    stays_wide, left = op in (Op.MIN, Op.MAX), lanes
+    while left > 1:
+        var = Var(f"{store.buffer.name}_x{left}", value.dtype)
         result.append(Let(var, value))
-        lanes //= 2
-        value = build.binary(
-            op, build.shuffle(var, var, range(lanes)), build.shuffle(var, var, range(lanes, 2 * lanes))
-        )
-    return [*result, replace(store, value=build.binary(op, place(store), value))]
+        left //= 2
+        low = var if stays_wide else build.shuffle(var, var, range(left))
+        value = build.binary(op, low, build.shuffle(var, var, [lane ^ left for lane in range(low.dtype.lanes)]))
+    value = build.binary(op, place(store), value)
+    if stays_wide:
+        result.append(Let(var := Var(f"{store.buffer.name}_x1", value.dtype), value))
+        value = build.shuffle(var, var, [0])
+    return [*result, replace(store, value=value)]

@@ -32,7 +32,7 @@ from tir.ir.visit import children, free_vars, map_bodies, own_exprs, postorder, 
 
 _MAX_COPIES = 8  # Of any statement, from cutting off partial tiles.
 _MAX_WEIGHT = 4000  # Of the code that is copied.
-_SHORT = 8
+_SHORT = 12
 _SHORT_VECTORS = 8
 _LARGE_SIZE = 4096
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations, groupby
 
 from tir.codegen.passes.effort import by_effort
-from tir.codegen.passes.nests import accumulated, has_loop, place, stores
+from tir.codegen.passes.nests import accumulated, has_loop, is_lazy, place, stores
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import INDEX
-from tir.ir.expr import ONE, TRUE, Apply, Buffer, Const, Expr, Load, Op, Var
+from tir.ir.expr import ONE, TRUE, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import linear
 from tir.ir.stmt import Allocate, Body, Check, For, If, Let, LoopKind, Stmt, Store
 from tir.ir.visit import (
@@ -190,7 +190,7 @@ def _loads(roots: tuple[Expr, ...], buffer: Buffer, certain: bool) -> Iterator[t
         if _is_masked_load(expr):
             pending += [(expr.args[0], TRUE, sure), (expr.args[1], expr.args[0], sure), (expr.args[2], TRUE, sure)]
         else:
-            lazy = isinstance(expr, Apply) and expr.op in (Op.IF_THEN_ELSE, Op.AND, Op.OR)
+            lazy = is_lazy(expr)
             pending += [(arg, TRUE, sure and not (lazy and n > 0)) for n, arg in enumerate(expr.args)]
 
 

@@ -6,14 +6,12 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
-from tir.codegen.passes.nests import has_loop, is_innermost, on_loops
+from tir.codegen.passes.nests import has_loop, is_innermost, is_lazy, on_loops
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.expr import Apply, Buffer, Expr, Load, Op, Var
 from tir.ir.stmt import Body, Check, For, If, Let, Stmt, Store
 from tir.ir.visit import allocated_buffers, free_vars, loads_in, map_bodies, map_own_exprs, own_exprs, stored_buffers
-
-_LAZY = (Op.IF_THEN_ELSE, Op.AND, Op.OR)
 
 
 def _eager_nodes(*roots: Expr) -> list[Expr]:
@@ -32,11 +30,11 @@ def _eager_nodes(*roots: Expr) -> list[Expr]:
 
 def _eager_args(expr: Expr) -> tuple[Expr, ...]:
     """Both sides of a choice between vectors are computed, but for a masked load."""
-    if not isinstance(expr, Apply) or expr.op not in _LAZY or not expr.has_load:
+    if not is_lazy(expr) or not expr.has_load:
         return expr.args
     if expr.args[0].dtype.lanes == 1:
         return expr.args[:1]
-    return expr.args[::2] if expr.op is Op.IF_THEN_ELSE and isinstance(expr.args[1], Load) else expr.args
+    return expr.args[::2] if build.is_op(expr, Op.IF_THEN_ELSE) and isinstance(expr.args[1], Load) else expr.args
 
 
 def _evaluated(stmt: Stmt) -> tuple[Expr, ...]:

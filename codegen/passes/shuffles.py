@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from tir.codegen.passes.nests import on_loops, place, places
+from tir.codegen.passes.nests import is_lazy, on_loops, place, places
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import INDEX
@@ -47,7 +47,7 @@ def _inside(stmt: Stmt) -> Body:
 
 
 def _is_eager(expr: Expr) -> bool:
-    return expr.has_load and not (isinstance(expr, Apply) and expr.op in (Op.IF_THEN_ELSE, Op.AND, Op.OR))
+    return expr.has_load and not is_lazy(expr)
 
 
 def _with_shuffles(run: Body) -> Body:

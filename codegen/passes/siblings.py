@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from math import prod
 
 from tir.codegen.passes.effort import unless_small
 from tir.codegen.passes.nests import (
@@ -21,7 +23,7 @@ from tir.codegen.passes.partial_sums import has_partial_sums
 from tir.codegen.passes.rebuild import Rebuilder
 from tir.codegen.target import Target
 from tir.ir.stmt import Body, For, LoopKind, Stmt, Store
-from tir.ir.visit import loaded_buffers, map_bodies, stored_buffers
+from tir.ir.visit import allocated_buffers, loaded_buffers, map_bodies, stored_buffers
 
 _HEAVIEST = 128
 _MOST_OUTPUTS = 3  # Each takes a way of the L1 cache, and a share of the registers once rows are jammed.
@@ -29,16 +31,23 @@ _MOST_OUTPUTS = 3  # Each takes a way of the L1 cache, and a share of the regist
 
 @unless_small
 def join_siblings(body: Body, target: Target) -> Body:
-    return _joined(body, target)
+    return _joined(body, target, _as_one)
 
 
-def _joined(body: Body, target: Target) -> Body:
+@unless_small
+def join_parallel_loops(body: Body, target: Target) -> Body:
+    """A thread then finds in its cache what it has just used, and waits for the others once."""
+    return _joined(body, target, _as_one_task)
+
+
+def _joined(body: Body, target: Target, join: Callable[[For, For, Target], For | None]) -> Body:
     result: list[Stmt] = []
     last = None  # The position of the latest nest.
     for stmt in body:
         if has_loop(stmt):
-            stmt = map_bodies(stmt, lambda inner: _joined(inner, target))
-            both = None if last is None else _as_one(result[last], stmt, target)
+            stmt = map_bodies(stmt, lambda inner: _joined(inner, target, join))
+            first = None if last is None else result[last]
+            both = isinstance(first, For) and isinstance(stmt, For) and join(first, stmt, target)
             if last is not None and both and all(may_pass(s, (result[last],)) for s in result[last + 1 :]):
                 del result[last]
                 stmt = both
@@ -47,9 +56,29 @@ def _joined(body: Body, target: Target) -> Body:
     return tuple(result)
 
 
-def _as_one(first: Stmt, second: Stmt, target: Target) -> For | None:
-    if not isinstance(first, For) or not isinstance(second, For):
+def _as_one_task(first: For, second: For, target: Target) -> For | None:
+    if first.kind is not LoopKind.PARALLEL or _range(first) != _range(second):
         return None
+    loop = replace(first, body=first.body + Rebuilder({second.var: first.var}).body(second.body))
+    outside = [at for at in places(loop) if at.buffer not in allocated_buffers(loop)]
+    # What every iteration of one loop reads must not drive that of the other out of the cache.
+    reread = {at.buffer for at in outside if loop.var not in at.vars}
+    if sum(prod(dim.hi for dim in buffer.dims) * buffer.dtype.bytes for buffer in reread) > target.caches[0] // 2:
+        return None
+    if any(at.indices[1:] and loop.var in at.indices[-1].vars for at in outside):
+        return None
+    shared = {at.buffer for at in places(first)} & {at.buffer for at in places(second)}
+    return loop if shared and _keeps_order(loop, first, second) else None
+
+
+def _keeps_order(loop: For, first: For, second: For) -> bool:
+    """`loop` runs the bodies of both. Do they meet, where one of them writes, only within one iteration?"""
+    between = [b for b in stored_buffers(first) if b in loaded_buffers(second) or b in stored_buffers(second)]
+    between += [b for b in stored_buffers(second) if b in loaded_buffers(first)]
+    return all(carries_nothing(loop, buffer) for buffer in between)
+
+
+def _as_one(first: For, second: For, target: Target) -> For | None:
     upper, lower = perfect_nest(first), perfect_nest(second)
     if list(map(_range, upper)) != list(map(_range, lower)) or not _gains(upper[-1], lower[-1], target):
         return None
@@ -58,13 +87,11 @@ def _as_one(first: Stmt, second: Stmt, target: Target) -> For | None:
         return None
     if not _is_sweep(upper) or not _is_sweep(lower):
         return None
-    between = [b for b in stored_buffers(first) if b in loaded_buffers(second) or b in stored_buffers(second)]
-    between += [b for b in stored_buffers(second) if b in loaded_buffers(first)]
     body = upper[-1].body + moved
     for a, b in zip(reversed(upper), reversed(lower)):
         kind = a.kind if a.kind is b.kind else LoopKind.SERIAL
         loop = replace(a, body=body, kind=kind, annotations={**a.annotations, **b.annotations})
-        if not all(carries_nothing(loop, buffer) for buffer in between):
+        if not _keeps_order(loop, first, second):
             return None
         body = (loop,)
     return loop

@@ -191,7 +191,7 @@ def _best_factors(nest: _Nest, target: Target) -> dict[For, int] | None:
 
     best = min(_shapes(counts, (target.registers - 2) // outputs), key=cost, default=None)
     current = (*[1] * (len(loops) - len(nest.tile)), *map(nest.count, nest.tile))
-    if best is None or (bounded and cost(best) > 0.85 * cost(current)):
+    if best is None or (bounded and cost(best) > 0.9 * cost(current)):
         return None
     return dict(zip(loops, best))
 

@@ -33,7 +33,7 @@ def unroll_loops(body: Body, target: Target, small: bool) -> Body:
 
 
 def _fits_registers(buffer: Buffer, target: Target) -> bool:
-    return prod(dim.hi for dim in buffer.dims) * buffer.dtype.bytes * 2 <= target.registers * target.vector_bytes
+    return prod(dim.hi for dim in buffer.dims) * buffer.dtype.bytes * 4 <= 3 * target.registers * target.vector_bytes
 
 
 def _unrolled(body: Body, tiles: set[Buffer], accumulating: set[Buffer], target: Target, small: bool) -> Body:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tir.codegen.passes.nests import BORDER, data_types, has_loop, is_innermost, is_zero, lanes_for, on_loops
+from tir.codegen.passes.nests import BORDER, data_types, has_loop, is_innermost, is_lazy, is_zero, lanes_for, on_loops
 from tir.codegen.passes.rebuild import Rebuilder, both, counter, decided, guarded, over
 from tir.codegen.target import Target
 from tir.ir import build
@@ -162,7 +162,7 @@ class _Widener:
         known = self._known.get((expr, mask))
         if known is None:
             if expr.depth > _RECURSION_DEPTH:
-                for node in postorder(*_eager_args(expr), enter=lambda e: not _is_lazy(e) and e.dtype is not INDEX):
+                for node in postorder(*_eager_args(expr), enter=lambda e: not is_lazy(e) and e.dtype is not INDEX):
                     if node.depth % (_RECURSION_DEPTH // 2) == 0:
                         self._expr(node, mask)
             known = self._known[expr, mask] = self._node(expr, mask)
@@ -179,7 +179,7 @@ class _Widener:
         assert isinstance(expr, Apply)
         if is_pure and expr.op in COMPARISONS and expr.args[0].dtype is INDEX:
             return self._comparison(self._shifted.expr(expr))
-        if _is_lazy(expr):
+        if is_lazy(expr):
             return self._lazy(expr, mask)
         args = tuple(self._expr(arg, mask) for arg in expr.args)
         if expr.op is Op.CAST and expr.dtype.bits <= 32:
@@ -255,12 +255,8 @@ class _Widener:
         return build.select(first, a, b)
 
 
-def _is_lazy(expr: Expr) -> bool:
-    return isinstance(expr, Apply) and expr.op in (Op.IF_THEN_ELSE, Op.AND, Op.OR)
-
-
 def _eager_args(expr: Expr) -> tuple[Expr, ...]:
-    return expr.args[:1] if _is_lazy(expr) else expr.args
+    return expr.args[:1] if is_lazy(expr) else expr.args
 
 
 def _narrowed(values: tuple[Expr, ...]) -> tuple[Expr, ...]:
