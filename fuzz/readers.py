@@ -98,7 +98,7 @@ def mutator(seeds):
     words = sorted({token for seed in seeds for token in TOKEN.findall(seed) if len(token) < 40})
     words += [name.encode() for name in tir.script.operators.FUNCTIONS]
     words += [name.encode() for name in tir.schedule.state.PRIMITIVES]
-    lines = sorted({line for seed in seeds for line in seed.splitlines() if len(line) < 400})
+    lines = sorted({line for seed in seeds for line in seed.splitlines() if len(line) < 4000})
 
     def mutate(data, max_size, seed):
         rng = random.Random(seed)

@@ -218,13 +218,14 @@ def _schedule(options: Options) -> Schedule:
     if options.auto:
         return tir.autoschedule(func, **_search_options(options, func))
     sch = tir.Schedule(func, seed=options.seed)
+    repairs = []
     if options.trace:
         trace = tir.Trace.load(options.trace, func)
         try:
-            trace.apply(sch, remove_postproc=options.postproc)
+            repairs = trace.apply(sch, remove_postproc=options.postproc)
         except tir.ScheduleError as error:
             raise tir.ScheduleError(f"{options.trace}: {error}", error.counterexample) from None
-    if options.postproc and not tir.postproc.apply(sch):
+    if (options.postproc or any(repair.drops_postproc for repair in repairs)) and not tir.postproc.apply(sch):
         raise tir.ScheduleError("a postprocessor rejected the schedule")
     return sch
 

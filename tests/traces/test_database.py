@@ -57,6 +57,13 @@ def test_records_are_paired_with_their_program(tmp_path):
         best(tmp_path, records, workloads, MATMUL.replace("48", "40"))
 
 
+def test_programs_that_differ_only_in_a_constant(tmp_path):
+    workloads = [edited_workload(b'"value": 0.0', b'"value": 1.0'), WORKLOAD]
+    records = [record("from one", [1], 0), record("from zero", [2], 1)]
+    assert best(tmp_path, records, workloads) == "from zero"
+    assert best(tmp_path, records, workloads, MATMUL.replace("float32(0.0)", "float32(1.0)")) == "from one"
+
+
 def test_a_tuner_may_have_been_interrupted(tmp_path):
     with pytest.warns(UserWarning, match="unfinished last line"):
         assert best(tmp_path, [record("whole", [2]), record("cut", [1])[:40]], ending="") == "whole"

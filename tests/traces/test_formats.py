@@ -129,6 +129,17 @@ def test_repairs_are_reported():
     assert (repair.position, repair.used) == (2, [1, 40])
 
 
+def test_postprocessor_steps_that_a_repair_has_stranded_are_left_out(sch):
+    text = LOOPS + "v4, v5 = sch.sample_perfect_tile(l1, 2, decision=[4, 16])\nsch.enter_postproc()\n"
+    trace = tir.Trace.parse(text + "sch.unroll(l2)\nsch.split(l1, [4, 16])")
+    assert trace.apply(sch) == []
+    larger = tir.Schedule(tir.parse(MATMUL.replace("64", "80")))
+    with pytest.warns(RepairWarning):
+        repairs = trace.apply(larger)
+    assert [(repair.position, repair.drops_postproc) for repair in repairs] == [(2, False), (3, True)]
+    assert larger.func is larger.original and len(larger.steps) == 3
+
+
 @pytest.mark.parametrize(
     ("kind", "method"),
     [

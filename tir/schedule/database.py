@@ -14,7 +14,7 @@ from statistics import fmean
 from typing import Any
 
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import Apply, Op
+from tir.ir.expr import Apply, Const, Op
 from tir.ir.limits import MAX_FILE_BYTES
 from tir.ir.stmt import Block, For, Func
 from tir.ir.visit import own_exprs, postorder, walk
@@ -24,6 +24,7 @@ WORKLOADS_FILE, RECORDS_FILE = "database_workload.json", "database_tuning_record
 _FAILED_SECONDS = 1e10
 _CPU_TARGETS = ("llvm", "c")
 _ARITHMETIC = {"Add": Op.ADD, "Sub": Op.SUB, "Mul": Op.MUL, "Min": Op.MIN, "Max": Op.MAX}
+_MATH = {op.value: op for op in (Op.EXP, Op.LOG, Op.SQRT, Op.RSQRT, Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS)}
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class _Outline:
 
     blocks: tuple[str, ...]
     extents: tuple[int, ...]
-    float_ops: frozenset[Op]
+    marks: frozenset[Op | float]  # The operators and constants of its floats, which tell similar programs apart.
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,8 @@ def best_record(folder: str | os.PathLike[str], func: Func | None = None) -> Rec
             (stored.blocks, stored.extents) == (wanted.blocks, wanted.extents) and record.arguments in (None, arguments)
         )
 
-    def rank(record: Record) -> tuple[bool, float]:
-        return wanted is not None and outlines[record.workload] != wanted, record.seconds
+    def rank(record: Record) -> tuple[int, float]:
+        return len(outlines[record.workload].marks ^ wanted.marks) if wanted else 0, record.seconds
 
     best = min(filter(is_for_func, _records(Path(folder, RECORDS_FILE))), key=rank, default=None)
     if best is None:
@@ -85,12 +86,16 @@ def _lines(path: Path) -> Iterator[tuple[Any, str]]:
                         yield json.loads(line), place
                 except (ValueError, RecursionError) as problem:
                     if line.endswith("\n") or number == 1:
-                        raise ScheduleError(f"{place}: not JSON: {problem}") from None
+                        raise ScheduleError(f"{place}: not JSON: {_cause(problem)}") from None
                     warnings.warn(f"{place}: skipped an unfinished last line", stacklevel=2)  # An interrupted tuner.
     except OSError as problem:
         raise ScheduleError(f"cannot read {path}: {problem.strerror}") from None
     except UnicodeDecodeError:
         raise ScheduleError(f"{path}: not UTF-8 text") from None
+
+
+def _cause(problem: Exception) -> str:
+    return f"{problem.msg}, at column {problem.pos + 1}" if isinstance(problem, json.JSONDecodeError) else str(problem)
 
 
 def _records(path: Path) -> Iterator[Record]:
@@ -109,7 +114,7 @@ def _stored_outline(line: Any, place: str) -> _Outline:
     with refusing_malformed(f"{place}: the program"):
         _, encoded = line
         graph = NodeGraph(base64.b64decode(encoded)[8:])  # After its length.
-        blocks, extents, float_ops = [], [], set()
+        blocks, extents, marks = [], [], set[Op | float]()
         for node in range(len(graph)):
             kind = graph.kind(node)
             if kind in ("Block", "SBlock"):
@@ -117,15 +122,25 @@ def _stored_outline(line: Any, place: str) -> _Outline:
             elif kind == "For" and graph.kind(extent := graph.child(node, "extent")) == "IntImm":
                 extents.append(int(graph.number(extent)))
             elif kind in _ARITHMETIC and graph.dtype(node).startswith("float"):
-                float_ops.add(_ARITHMETIC[kind])
-        return _Outline(tuple(sorted(blocks)), tuple(sorted(extents)), frozenset(float_ops))
+                marks.add(_ARITHMETIC[kind])
+            elif kind == "FloatImm":
+                marks.add(_rounded(graph.number(node)))
+            elif kind == "Op" and (name := graph.string(node).rpartition(".")[2]) in _MATH:
+                marks.add(_MATH[name])
+        return _Outline(tuple(sorted(blocks)), tuple(sorted(extents)), frozenset(marks))
 
 
 def _outline(func: Func) -> _Outline:
     statements = list(walk(func.root))
-    exprs = postorder(*[expr for stmt in statements for expr in own_exprs(stmt)])
+    floats = [e for e in postorder(*[expr for stmt in statements for expr in own_exprs(stmt)]) if e.dtype.is_float]
+    ops = {e.op for e in floats if isinstance(e, Apply)}.intersection([*_ARITHMETIC.values(), *_MATH.values()])
     return _Outline(
         tuple(sorted(stmt.name for stmt in statements if isinstance(stmt, Block))),
         tuple(sorted(stmt.length for stmt in statements if isinstance(stmt, For) and stmt.length is not None)),
-        frozenset(e.op for e in exprs if isinstance(e, Apply) and e.dtype.is_float).intersection(_ARITHMETIC.values()),
+        frozenset([*ops, *[_rounded(e.value) for e in floats if isinstance(e, Const)]]),
     )
+
+
+def _rounded(number: float) -> float:
+    """TVM keeps more digits of a constant than its type has."""
+    return float(f"{number:.3g}")

@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,14 @@ class Repair:
     used: object
 
     def __str__(self) -> str:
-        return f"{place(self.position, self.primitive)}: repaired the decision {self.recorded} to {self.used}"
+        where = place(self.position, self.primitive)
+        if self.drops_postproc:
+            return f"{where}: left out the postprocessors' steps, which no longer fit; they need running afresh"
+        return f"{where}: repaired the decision {self.recorded} to {self.used}"
+
+    @property
+    def drops_postproc(self) -> bool:
+        return self.primitive == "enter_postproc"
 
 
 class RepairWarning(UserWarning):
@@ -122,8 +129,18 @@ class Trace:
         """
         if not isinstance(sch, Schedule):
             raise ScheduleError(f"a trace applies to a Schedule, not {type(sch).__name__}")
+        own = self.without_postproc()
         with sch.all_or_nothing():
-            repairs = list(filter(None, (self.without_postproc() if remove_postproc else self).replay(sch)))
+            replay = (own if remove_postproc else self).replay(sch)
+            repairs = list(filter(None, islice(replay, len(own.steps))))
+            try:
+                with sch.all_or_nothing():
+                    repairs += list(filter(None, replay))
+            except ScheduleError:
+                if not repairs:
+                    raise
+                # Other decisions give other loops, and the postprocessors' steps find loops by position.
+                repairs.append(Repair(len(own.steps), "enter_postproc", None, None))
         for repair in repairs:
             warnings.warn(str(repair), RepairWarning, stacklevel=2)
         return repairs
@@ -132,6 +149,9 @@ class Trace:
         """Takes one step each time it is advanced, and yields that step's repair."""
         for position, step in enumerate(self.steps):
             refuse_unsupported(position, step.name)
+        return self._taken(sch)
+
+    def _taken(self, sch: Schedule) -> Iterator[Repair | None]:
         replayer = _Replayer(sch)
         for position, step in enumerate(self.steps):
             try:
