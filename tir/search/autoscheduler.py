@@ -58,11 +58,9 @@ class Search:
         verify_program(self._start.original)
         self._pipeline = Pipeline(func, chosen.sizes(func))
         featurizer = Featurizer(self._pipeline, self.target)
-        self._refused: set[tuple[Stage, object]] = set()
+        self._refused: dict[tuple[Stage, str], set[object]] = {}
         self._costs = Costs(featurizer, chosen.cost_model(), self._allows)
-        self._moves = Moves(
-            featurizer, chosen.subtiling, hasattr(Schedule, "store_at"), chosen.memory_limit is not None
-        )
+        self._moves = Moves(featurizer, chosen.subtiling, chosen.memory_limit is not None)
         self._is_long = len(self._pipeline.stages) > _LONG_PIPELINE
         size = chosen.beam_size or (3 if self._is_long else 6)
         self._beam = Beam(self._costs, self._moves, size, Random(chosen.seed), chosen.dropout, deadline)
@@ -80,7 +78,7 @@ class Search:
             self._best += islice(self._candidates(self._ranked()), count - len(self._best))
         return self._best[:count]
 
-    def mutations(self, candidate: Candidate, count: int, rng: Random) -> list[Candidate]:
+    def mutations(self, candidate: Candidate, count: int, rng: Random, spread: float = 0.15) -> list[Candidate]:
         """Up to `count` schedules near one, none given before. Those that the model likes are the likelier."""
         near = [
             state
@@ -88,7 +86,7 @@ class Search:
             for number in range(len(own.plan))
             for state in self._costs.states(self._moves.neighbours(own.layout, number))
         ]
-        near.sort(key=lambda state: state.cost * rng.lognormvariate(0, 0.15))
+        near.sort(key=lambda state: state.cost * rng.lognormvariate(0, spread))
         return list(islice(self._candidates(near), count))
 
     def _first(self) -> Candidate:
@@ -162,18 +160,22 @@ class Search:
         except Refused as refusal:
             _log.debug("the %s of %s was refused: %s", refusal.what, refusal.stage.name, refusal)
             nest = state.layout.nests[self._pipeline.stages.index(refusal.stage)]
-            self._refused.add((refusal.stage, _choices(nest)[refusal.what]))
+            choices = _choices(nest)
+            kind = refusal.what if refusal.what in choices else "order"
+            self._refused.setdefault((refusal.stage, kind), set()).add(choices[kind])
             return None
         members = [pair for group in state.layout.groups for pair in zip(group.members, group.rows)]
         features = {member.nest.stage.name: dict(zip(FEATURES, map(float, row))) for member, row in members}
         return Candidate(sch, state.cost, state.plan, features)
 
     def _allows(self, layout: Layout) -> bool:
-        return not self._refused or not any(
-            (stage, choice) in self._refused
-            for stage, nest in zip(self._pipeline.stages, layout.nests)
-            for choice in _choices(nest).values()
-        )
+        """A stage that was refused one kind of step in several ways takes no step of that kind."""
+        for (stage, kind), ways in self._refused.items():
+            number = self._pipeline.stages.index(stage)
+            choices = _choices(layout.nests[number]) if number < len(layout.nests) else {}
+            if kind in choices and (choices[kind] in ways or (len(ways) > 1 and kind != "order")):
+                return False
+        return True
 
 
 @contextmanager
@@ -188,18 +190,14 @@ def _progress(total: int, shown: bool) -> Iterator[Callable[[], object]]:
 
 
 def _choices(nest: Nest | None) -> dict[str, object]:
-    """For each kind of step that a stage takes, what the plans that it would also be refused in share."""
+    """The kinds of step that a stage takes, each with what the plans that would be refused it too have in common."""
     if nest is None:
-        return {"inline": "inline"}
+        return {"inline": None}
     around = tuple((loop.owner, loop.cut.axis) for loop in nest.loops[: nest.depth])
     own = tuple(loop.cut.axis for loop in nest.loops[nest.depth :])
-    return {
-        "copy": "copy",
-        "place": ("place", around),
-        "loops": ("loops", nest.depth > 0, own, nest.decision.vector),
-        "layout": ("layout", nest.decision.vector),
-        "slide": ("slide", nest.window is None),
-    }
+    choices = {"place": around, "loops": own, "slide": nest.window and around}
+    vector = nest.decision.vector
+    return {"copy": None, "order": vector} | {kind: (how, vector) for kind, how in choices.items() if how}
 
 
 def _identity(layout: Layout) -> object:

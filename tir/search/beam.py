@@ -20,7 +20,8 @@ from tir.search.plans import INLINE, ROOT, Decision, Plan
 
 _UNBLESSED = 10
 _NEAR_BEST = 1.2
-_LEAST_GAIN = 0.995
+_LEAST_GAIN = 0.999
+_COST_OF_PART = 0.012
 _ROUNDS = 4
 _COST_OF_EXCESS = 1e6  # For each byte over the memory limit. Pruning instead could empty the beam.
 
@@ -49,12 +50,15 @@ class Costs:
         layouts = list(filter(self._allows, layouts))
         rows = [[row for group in layout.groups for row in group.rows] for layout in layouts]
         self._price({id(row): row for own in rows for row in own if id(row) not in self._seconds})
+        whole = len(self.featurizer.pipeline.stages)
         costs = [sum([self._seconds[id(row)] for row in own]) for own in rows]
+        # Of two plans that are about as fast, the plainer is better.
+        parts = [sum([1 + len(nest.decision.cuts) for nest in layout.nests if nest]) for layout in layouts]
+        costs = [cost * (1 + _COST_OF_PART * count / max(whole, 1)) for cost, count in zip(costs, parts)]
         if self.memory_limit < math.inf:
             excess = [max(layout.memory - self.memory_limit, 0) for layout in layouts]
             costs = [cost + _COST_OF_EXCESS * over for cost, over in zip(costs, excess)]
         states = list(map(State, costs, layouts))
-        whole = len(self.featurizer.pipeline.stages)
         self.finished.update((state.plan, state) for state in states if len(state.plan) == whole)
         return sorted(states, key=lambda state: state.cost)
 

@@ -11,7 +11,7 @@ from tir.search.features import FEATURES, Placed
 from tir.search.pipeline import Pipeline
 from tir.search.plans import SCALAR
 
-_SHOWN = ("arithmetic", "loads", "l2_read", "l3_read", "recomputation", "allocation", "tasks")
+_SHOWN = ("multiplies", "arithmetic", "loads", "l2_read", "l3_read", "recomputation", "allocation", "tasks")
 
 
 def chooser(pipeline: Pipeline, choose: Callable[[Sequence[str]], int]) -> Callable[[Sequence[State]], int]:

@@ -11,19 +11,30 @@ from typing import NamedTuple
 from tir.codegen.target import Target
 from tir.search.accesses import Array
 from tir.search.formulas import Formula
-from tir.search.kernels import Kernels, Tile, Work, inner_cuts
+from tir.search.kernels import Kernels, Tile, Work, as_lowered, inner_cuts
 from tir.search.pipeline import Pipeline
-from tir.search.plans import INLINE, Cut, Decision, Home, Loop, Nest, Plan, place
+from tir.search.plans import INLINE, Cut, Decision, Home, Loop, Nest, Plan, place, shared_loops
 from tir.search.traffic import Footprints
 
 # Counts for the busiest core. The model's estimate is built from these.
 TERMS = (
     *Work._fields,
-    *("l2_read", "l2_written", "l2_runs", "l3_read", "l3_written", "l3_runs", "memory_bytes", "launches", "boxes"),
+    *("l2_read", "l2_written", "l2_runs", "l3_read", "l3_written", "l3_runs", "memory_bytes"),
+    *("ragged", "window_moves", "launches", "boxes"),
 )
 # What else may change the price of a count.
 TRAITS = (
-    *("points", "recomputation", "row_length", "terms", "tile_rows", "tile_vectors", "inlined", "formula_size"),
+    *(
+        "points",
+        "recomputation",
+        "row_length",
+        "terms",
+        "tile_rows",
+        "factored",
+        "tile_vectors",
+        "inlined",
+        "formula_size",
+    ),
     *("depth", "slides", "is_copy", "allocation", "working_set", "tasks", "speedup"),
     *("vector_bytes", "registers", "l1_bytes", "l2_bytes", "l3_bytes", "cores"),
 )
@@ -48,6 +59,7 @@ class Placed:
     work: Work
     footprints: Footprints
     allocation: int
+    windows: int  # How many of its arrays slide.
 
 
 class Group(NamedTuple):
@@ -97,6 +109,8 @@ class Featurizer:
         readers: dict[Array, list[int]] = {}
         for number, stage in enumerate(self.pipeline.stages[: len(inlined) + 1]):
             consumers.append(sorted({reader for array in stage.writes for reader in readers.get(array, ())}))
+            if stage.partner:
+                consumers[-1].insert(0, self.pipeline.stages.index(stage.partner))
             gone = number < len(inlined) and inlined[number]
             for reader in consumers[-1] if gone else ():
                 if (formula := formulas[reader].inlining(stage)) is None:
@@ -125,11 +139,10 @@ class Featurizer:
             nests.append(nest)
             homes.append(home)
         groups: dict[object, list[Placed]] = {}
-        for nest in nests:
-            if nest:
-                groups.setdefault(nest.loops[0].owner if nest.depth else nest.stage, []).append(
-                    self._place(nest, homes)
-                )
+        for nest in filter(None, nests):
+            if (placed := self._place(nest, homes)) is None:
+                return None
+            groups.setdefault(nest.root, []).append(placed)
         return Layout(plan, nests, consumers, [self._group(tuple(members)) for members in groups.values()])
 
     def _nest(self, formula: Formula, decision: Decision, consumers: list[Nest]) -> tuple[Nest, Home | None]:
@@ -140,7 +153,7 @@ class Featurizer:
             self._nests[key] = self._nests.setdefault(same, (nest, Home.of(nest) if nest.stage.movable else None))
         return self._nests[key]
 
-    def _place(self, nest: Nest, homes: list[Home | None]) -> Placed:
+    def _place(self, nest: Nest, homes: list[Home | None]) -> Placed | None:
         formula, producer = nest.formula, self.pipeline.producer
         arrays = (*nest.stage.writes, *formula.reads)
         key = (nest, *[homes[producer[array]] for array in arrays if producer.get(array, len(homes)) < len(homes)])
@@ -151,12 +164,18 @@ class Featurizer:
         known |= {a: home for a in arrays if producer.get(a, len(homes)) < len(homes) and (home := homes[producer[a]])}
         extents, runs = nest.computed
         tiles = self.kernels.tiles(formula, extents, nest.decision.vector)
+        if any(loop.cut.axis in nest.stage.serial for loop in nest.loops[nest.depth + (not nest.depth) :]):
+            tiles = [tile for tile in tiles if not tile.factored]  # Partial results would take those loops with them.
+        if not tiles:
+            return None
         tile = tiles[min(nest.decision.tile, len(tiles) - 1)]
         inner = inner_cuts(nest.stage, tile, extents, nest.decision.columns_first)
         lasts = {array: known[array].last if array in known else None for array in arrays}
         work = Work(*[count * runs for count in self.kernels.work(formula, extents, tile, lasts)])
         size = sum(prod(known[a].shape) * a.item_bytes for a in nest.stage.writes if not a.is_parameter)
-        self._placed[key] = Placed(nest, tile, inner, work, Footprints(nest, inner, known, self._capacities[0]), size)
+        footprints = Footprints(nest, as_lowered(formula, tile, inner, lasts), known, self._capacities[0])
+        slid = sum(home.slides for home in known.values())
+        self._placed[key] = Placed(nest, tile, inner, work, footprints, size, slid)
         return self._placed[key]
 
     def _group(self, members: tuple[Placed, ...]) -> Group:
@@ -170,10 +189,14 @@ class Featurizer:
                 found.update({array: space for array, space in own.items() if space > found.get(array, 0)})
         totals = {loop: sum(found.values()) for loop, found in spaces.items()}
         rows = []
+        users: dict[Array, Nest] = {}
         for member in members:
+            arrays = member.footprints.outside
+            fetched = tuple([len(shared_loops([users[a], member.nest])) if a in users else 0 for a in arrays])
+            users.update(dict.fromkeys(arrays, member.nest))
             sizes = [totals[loop] for loop in member.nest.loops]
             crowded = tuple([1 + sum([size > capacity for size in sizes]) for capacity in self._capacities])
-            key = (member, crowded, parallel, speedup)
+            key = (member, crowded, fetched, parallel, speedup)
             if key not in self._rows:
                 self._rows[key] = self._row(*key)
             rows.append(self._rows[key])
@@ -200,13 +223,19 @@ class Featurizer:
                 break
         return best
 
-    def _row(self, member: Placed, crowded: tuple[int, ...], parallel: int, speedup: float) -> Row:
+    def _row(
+        self, member: Placed, crowded: tuple[int, ...], fetched: tuple[int, ...], parallel: int, speedup: float
+    ) -> Row:
         nest, tile, stage = member.nest, member.tile, member.nest.stage
-        misses = [member.footprints.traffic(capacity, level) for capacity, level in zip(self._capacities, crowded)]
+        misses = [
+            member.footprints.traffic(capacity, level, fetched) for capacity, level in zip(self._capacities, crowded)
+        ]
         near, far = [[(a + b) / 2 for a, b in zip(*pair)] for pair in (misses[:2], misses[2:])]
         share = min(self._beyond_caches + member.allocation / self.target.caches[2], 1)
         extents, runs = nest.computed
-        terms = [count / speedup for count in (*member.work, *near, *far, share * (far[0] + far[1]))]
+        work = member.work
+        awkward = (work.operations * _ragged_share(nest, tile), (work.loads + work.stores) * bool(member.windows))
+        terms = [count / speedup for count in (*work, *near, *far, share * (far[0] + far[1]), *awkward)]
         tasks = prod([loop.trips for loop in nest.loops[:parallel]])
         if parallel and not nest.depth and nest.loops[0].cut.axis in stage.serial:
             terms[TERMS.index("loads")] += tasks * prod([stage.extents[axis] for axis in stage.free])
@@ -218,7 +247,8 @@ class Featurizer:
             nest.recomputation,
             extents[tile.vector] / tile.lanes if extents else 1,
             prod([extents[axis] for axis in stage.serial]),
-            tile.rows,
+            tile.height,
+            bool(tile.factored),
             tile.vectors,
             len(nest.formula.inlined),
             nest.formula.nodes,
@@ -231,6 +261,16 @@ class Featurizer:
             speedup,
             *self._machine,
         )
+
+
+def _ragged_share(nest: Nest, tile: Tile) -> float:
+    """How many of its tiles the end of a loop's last piece cuts short. Their code is slower."""
+    sizes, share = {**dict(tile.rows), tile.vector: tile.width}, 0.0
+    for loop, outer, inner in zip(nest.loops, nest.extents, nest.extents[1:]):
+        for axis, size in sizes.items():
+            if outer[axis] != inner[axis] and size and loop.extent % loop.cut.size % size:
+                share += min(size / outer[axis], 0.5)
+    return share
 
 
 def _speedup(loops: Sequence[Loop], cores: int) -> float:

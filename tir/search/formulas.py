@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tir.search.accesses import Array, Reach, Uses, composed, united
+from tir.search.accesses import Array, Reach, Uses, along, composed, united
 from tir.search.pipeline import Stage
 
 _MOST_LOADS = 256
@@ -47,6 +47,24 @@ class Formula:
         if sum(len(offsets) for uses in reads.values() for offsets in uses.values()) >= _MOST_LOADS:
             return None if producer.block else Formula(self.stage, reads, mentions, nodes, self.inlined)
         return Formula(self.stage, reads, mentions, nodes, (*self.inlined, (producer, sites)))
+
+    def runs_on(self, axis: int, length: int) -> int | None:
+        """The axis before `axis`, if memory runs on across both, so that lowering makes one loop of them."""
+        stage = self.stage
+        if stage.serial or stage.loop_axes[-1] != axis or len(stage.loop_axes) < 2:
+            return None
+        outer = stage.loop_axes[-2]
+        for array, pattern, low, high in (*self.stores, *self.loads):
+            moving = [form for form in pattern if form.uses(axis) or form.uses(outer)]
+            dense = pattern[-2:] == (along(outer), along(axis)) and len(moving) == 2 and array.shape[-1] == length
+            if moving and not (dense and low[-1] == high[-1]):
+                return None
+        return outer
+
+    @property
+    def is_light(self) -> bool:
+        """Then lowering copies it for each row of a square, and transposes with shuffles."""
+        return not self.stage.serial and self.nodes < 40
 
     @cached_property
     def widest(self) -> int:

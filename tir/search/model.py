@@ -23,7 +23,8 @@ OVERLAP = 3  # The units work at once, so their times add as a norm of this orde
 _ALU, _MEMORY_PORTS, _FAR_MEMORY, _OVERHEAD = range(4)
 # Where training starts: the unit that each count keeps busy, and for how many nanoseconds.
 _PRIOR = {
-    "arithmetic": (_ALU, 0.24),
+    "multiplies": (_ALU, 0.27),
+    "arithmetic": (_ALU, 0.16),
     "guards": (_ALU, 0.06),
     "shuffles": (_ALU, 0.3),
     "stalls": (_ALU, 0.16),
@@ -35,13 +36,15 @@ _PRIOR = {
     "entries": (_OVERHEAD, 1.0),
     "tails": (_OVERHEAD, 1.0),
     "joins": (_OVERHEAD, 4.0),
-    "l2_read": (_MEMORY_PORTS, 0.008),
-    "l2_written": (_MEMORY_PORTS, 0.012),
+    "l2_read": (_MEMORY_PORTS, 0.005),
+    "l2_written": (_MEMORY_PORTS, 0.007),
     "l2_runs": (_MEMORY_PORTS, 0.5),
-    "l3_read": (_FAR_MEMORY, 0.022),
-    "l3_written": (_FAR_MEMORY, 0.028),
+    "l3_read": (_FAR_MEMORY, 0.012),
+    "l3_written": (_FAR_MEMORY, 0.015),
     "l3_runs": (_OVERHEAD, 10.0),
     "memory_bytes": (_FAR_MEMORY, 0.04),
+    "ragged": (_OVERHEAD, 0.2),
+    "window_moves": (_OVERHEAD, 0.04),
     "launches": (_OVERHEAD, 2000.0),
     "boxes": (_OVERHEAD, 3.0),
 }

@@ -8,7 +8,7 @@ from math import prod
 from tir.search.accesses import Extents
 from tir.search.features import Featurizer, Layout
 from tir.search.formulas import Formula
-from tir.search.plans import INLINE, ROOT, SCALAR, Cut, Decision, Nest, Plan, place, shared_loops
+from tir.search.plans import INLINE, ROOT, SCALAR, Cut, Decision, Nest, Plan, hosting_loops, place
 
 _ROW_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
 _VECTOR_COUNTS = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256, 1024)
@@ -17,8 +17,8 @@ _OTHER_TILES = 4
 
 
 class Moves:
-    def __init__(self, featurizer: Featurizer, subtiling: bool, sliding: bool, frugal: bool) -> None:
-        self._featurizer, self._subtiling, self._sliding = featurizer, subtiling, sliding
+    def __init__(self, featurizer: Featurizer, subtiling: bool, frugal: bool) -> None:
+        self._featurizer, self._subtiling = featurizer, subtiling
         self._frugal = frugal  # Also offer the smallest tiles, which are slow.
         self._stages, self._cores = featurizer.pipeline.stages, featurizer.target.cores
 
@@ -35,19 +35,20 @@ class Moves:
             yield from ((*plan, Decision(ROOT, cuts, vector)) for cuts in self._for_threads(formula, vector))
             if not consumers:
                 continue
-            depths = range(1, len(shared_loops(consumers)) + 1)
+            depths = range(1, len(hosting_loops(formula.stage, consumers)) + 1)
             yield from ((*plan, new) for depth in depths for new in self._at(depth, vector, formula, consumers))
             for other in self._retilings(layout, consumers, formula) if retile else ():
                 if retiled := self._featurizer.layout(other):
                     hosts = self._consumers(retiled, number)
-                    deepest = len(shared_loops(hosts))
+                    deepest = len(hosting_loops(formula.stage, hosts))
                     for depth in range(1 if formula.stage.copies else max(deepest, 1), deepest + 1):
                         yield from ((*other, new) for new in self._at(depth, vector, formula, hosts))
 
     def _at(self, depth: int, vector: int, formula: Formula, consumers: list[Nest]) -> Iterator[Decision]:
         yield Decision(depth, (), vector)
         sliding = Decision(depth, (), vector, slides=True)
-        if self._sliding and not formula.stage.serial and place(formula, sliding, consumers).window:
+        is_stored = not formula.stage.writes.keys().isdisjoint(consumers[0].formula.reads)
+        if is_stored and not formula.stage.serial and place(formula, sliding, consumers).window:
             yield sliding
 
     def _formula(self, layout: Layout, number: int) -> Formula:
@@ -57,7 +58,10 @@ class Moves:
 
     def _consumers(self, layout: Layout, number: int) -> list[Nest]:
         """None for a stage that must stay at the root."""
-        return [nest for n in layout.consumers[number] if (nest := layout.nests[n]) and self._stages[number].movable]
+        stage = self._stages[number]
+        return [
+            nest for n in layout.consumers[number] if (nest := layout.nests[n]) and (stage.movable or stage.partner)
+        ]
 
     def _must_inline(self, layout: Layout, number: int) -> bool:
         """Nothing is gained by storing what is read once, by the one stage that reads it."""
@@ -95,8 +99,9 @@ class Moves:
         yield ()
         if self._cores == 1:
             return
-        tile = self._featurizer.kernels.tiles(formula, stage.extents, vector)[0]
-        units = {tile.row_axis: tile.rows, vector: tile.lanes * (tile.vectors or 4) if stage.serial else 4 * tile.lanes}
+        units = {}
+        for tile in self._featurizer.kernels.tiles(formula, stage.extents, vector)[:1]:
+            units = {**dict(tile.rows), vector: stage.serial and tile.width or 4 * tile.lanes}
         free = [axis for axis in stage.loop_axes if axis not in stage.serial and stage.extents[axis] > 1]
         cuts = [Cut(axis, units.get(axis, 1)) for axis in free]
         if cuts:
@@ -112,13 +117,11 @@ class Moves:
     def _retilings(self, layout: Layout, consumers: list[Nest], guest: Formula) -> Iterator[Plan]:
         if not self._subtiling:
             return
-        owners = {nest.loops[0].owner if nest.depth else nest.stage for nest in consumers}
+        owners = {nest.root for nest in (consumers if guest.stage.movable else consumers[:1])}
         number = self._stages.index(owners.pop())
         if owners or (root := layout.nests[number]) is None:
             return
-        members = [
-            n for n, nest in enumerate(layout.nests) if nest and nest.depth and nest.loops[0].owner is root.stage
-        ]
+        members = [n for n, nest in enumerate(layout.nests) if nest and nest.depth and nest.root is root.stage]
         nests = [nest for n in members if (nest := layout.nests[n])]
         heavy = [root.formula, *[nest.formula for nest in nests], guest]
         for cuts in dict.fromkeys(self._tilings(root, any(formula.stage.serial for formula in heavy))):
@@ -140,7 +143,7 @@ class Moves:
             return tuple(cut for cut in cuts if cut.size < extents[cut.axis])
 
         rows = [axis for axis in free if axis != vector]
-        columns = [Cut(vector, width) for width in ((narrow, 256) if reduces else (32 * lanes,)) if vector in free]
+        columns = [Cut(vector, width) for width in ((narrow, 256) if reduces else (64 * lanes,)) if vector in free]
         for position, axis in enumerate(rows):
             before = [Cut(outer, 1) for outer in rows[:position]]
             for size in (1, 4, 12, 48) if reduces else (1, 8, 32):
@@ -154,9 +157,9 @@ class Moves:
                     yield real(*before, column)
                     yield real(*before, column, Cut(axis, 6))
                     yield real(*before, self._share(extents, axis, 6), column)
-            if self._sliding and axis == rows[-1]:
+            if axis in rows[-2:] and not reduces:
                 strips = real(*before, self._share(extents, axis, 2))
-                yield from ((*strips, *real(*column), Cut(axis, 1)) for column in ([], columns[-1:]))
+                yield from ((*strips, *real(*column), Cut(axis, 8)) for column in ([], columns[-1:]))
         if self._frugal:
             yield from (real(*[Cut(axis, 1) for axis in rows], Cut(vector, n)) for n in (1, lanes) if vector in free)
         if not rows and vector in free:
@@ -171,7 +174,7 @@ class Moves:
         choices = [Decision(INLINE)] * stage.inlinable
         for vector in vectors if nest is None or stage.copies else [decision.vector]:
             choices += [Decision(ROOT, cuts, vector) for cuts in self._for_threads(formula, vector)]
-            for depth in range(1, len(shared_loops(consumers)) + 1):
+            for depth in range(1, len(hosting_loops(stage, consumers)) + 1):
                 choices += self._at(depth, vector, formula, consumers)
         if nest:
             choices += [decision._replace(vector=vector, tile=0) for vector in vectors]

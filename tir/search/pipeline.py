@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 
-from tir.analysis.algebra import reduction_of, stored_values
+from tir.analysis.algebra import reduction_of, stored_values, updates_commute
 from tir.analysis.answers import PROVED
 from tir.analysis.stages import outer_variables, stage_of
 from tir.ir import build
@@ -39,7 +39,8 @@ class Stage:
     serial: tuple[int, ...]  # The axes whose iterations depend on each other, outermost first.
     reads: dict[Array, Uses]
     writes: dict[Array, Uses]
-    operations: float = 0  # Vector instructions for one point, without loads and stores.
+    multiplies: float = 0  # Vector instructions for one point,
+    operations: float = 0  # and the others but for loads and stores.
     guards: int = 0  # Tests and clamps of indices.
     widest: int = 1  # Bytes.
     nodes: int = 1  # Of its formula, counted as a tree.
@@ -47,7 +48,9 @@ class Stage:
     loop_axes: tuple[int, ...] = ()  # The axis of each loop.
     dim_of: tuple[int, ...] = ()  # The dimension of its arrays that each axis indexes, or -1.
     reorderable: bool = False  # Its serial axes are those of a reduction whose terms may come in any order.
+    is_plain_reduction: bool = False  # Also, it joins them with one operator.
     movable: bool = False
+    partner: Stage | None = None  # For an output: a later one of the same shape, whose loops it may share.
     inlinable: bool = False
     copies: tuple[Stage, Buffer] | None = None  # For a copy: whose operand, and which.
 
@@ -86,10 +89,14 @@ class Pipeline:
                 stage = self._stage(*nest)
                 read_before = any(b in loaded_buffers(earlier) for earlier in body[:number] for b in made)
                 alone = all(writers[b] == 1 and b in read_by_stages and b not in pinned for b in made)
+                if not stage.serial and stage.dim_of and not alone:
+                    stage.partner = next((s for s in self.stages if _may_lead(s, stage)), None)
                 stage.movable &= alone and not read_before and written_later.isdisjoint(used)
                 stage.inlinable &= stage.movable
                 self.stages.append(stage)
-                self.stages += [self._copy(stage, b) for b in used if b not in made and self._is_reused(stage, b)]
+                self.stages += [
+                    self._copy(stage, b) for b in used if b not in made and self._may_gain_from_copy(stage, b)
+                ]
                 read_by_stages.update(used)
             written_later.update(made)
         self.producer = {array: n for n, stage in enumerate(self.stages) for array in stage.writes if stage.movable}
@@ -127,7 +134,8 @@ class Pipeline:
         stage.mentions = Counter({self.array(buffer): count for buffer, count in _mentions(exprs).items()})
         reduce = {axis.var for axis in block.axes_of(AxisKind.REDUCE)}
         reduction = reduction_of(block)
-        stage.reorderable = bool(reduction and reduction.operator) and reduce == axes.keys() - free
+        stage.reorderable = bool(reduction) and reduce == axes.keys() - free and updates_commute(block) is PROVED
+        stage.is_plain_reduction = stage.reorderable and bool(reduction and reduction.operator)
         if all(place == places[0] for place in places) and Counter(places[0]) == Counter(axes.keys() - reduce):
             stage.dim_of = tuple(places[0].index(var) if var in places[0] else -1 for var in axes)
             stage.movable = stage_of(block).pure is PROVED
@@ -144,13 +152,16 @@ class Pipeline:
             result[array] = united(result.get(array, {}), {pattern: frozenset([offsets])})
         return result
 
-    def _is_reused(self, stage: Stage, buffer: Buffer) -> bool:
+    def _may_gain_from_copy(self, stage: Stage, buffer: Buffer) -> bool:
         uses = stage.reads.get(self.array(buffer), {})
-        if not stage.reorderable or len(uses) != 1 or len(buffer.dims) < 2:
+        if not stage.serial or not stage.dim_of or len(uses) != 1 or len(buffer.dims) < 2:
             return False
         (pattern,) = uses
         unused = [stage.extents[axis] for axis in stage.free if not any(form.uses(axis) for form in pattern)]
-        return prod(unused) >= _LEAST_REUSE and not any(form.spread for form in pattern)
+        if not stage.reorderable and pattern[-1].uses(stage.serial[-1]):  # Only a transposed copy gives it vectors.
+            return True
+        varies = any(form.uses(axis) for form in pattern for axis in stage.free)
+        return prod(unused) >= _LEAST_REUSE and varies and not any(form.spread for form in pattern)
 
     def _copy(self, reader: Stage, buffer: Buffer) -> Stage:
         source = self.array(buffer)
@@ -163,6 +174,10 @@ class Pipeline:
         stage.mentions[source], stage.loop_axes, stage.dim_of = 1, axes, axes
         stage.movable, stage.inlinable, stage.copies = True, True, (reader, buffer)
         return stage
+
+
+def _may_lead(leader: Stage, follower: Stage) -> bool:
+    return not leader.movable and not leader.serial and leader.extents == follower.extents
 
 
 def _plain_nest(stmt: Stmt, func: Func) -> tuple[list[For], Block] | None:
@@ -208,7 +223,10 @@ def _count_operations(stage: Stage, exprs: list[Expr], stores: list[Load]) -> No
                 node.op in (Op.ADD, Op.SUB) and node.dtype.is_float and any(build.is_op(a, Op.MUL) for a in node.args)
             )
             padding = node.op is Op.IF_THEN_ELSE and not node.args[0].has_load
-            stage.operations += 0 if fused or padding else _INSTRUCTIONS.get(node.op, 1)
+            count = 0 if fused or padding else _INSTRUCTIONS.get(node.op, 1)
+            multiplies = count if node.op is Op.MUL else count / 2 if count > 2 else 0
+            stage.multiplies += multiplies
+            stage.operations += count - multiplies
         else:
             stage.guards += is_clamp(node) or node.op in (Op.LT, Op.LE, Op.EQ, Op.NE)
 

@@ -58,6 +58,11 @@ class Nest:
     def stage(self) -> Stage:
         return self.formula.stage
 
+    @property
+    def root(self) -> Stage:
+        """The stage at the root whose loops it is in."""
+        return self.loops[0].owner if self.depth else self.stage
+
     @cached_property
     def extents(self) -> list[Extents]:
         whole = self.stage.extents
@@ -74,7 +79,7 @@ class Nest:
     @cached_property
     def window(self) -> tuple[int, int] | None:
         """If it slides: along which axis, and by how much in each iteration."""
-        if not self.decision.slides or not self.depth:
+        if not self.decision.slides or not self.depth or not self.stage.movable:
             return None
         outer, inner, loop = self.extents[self.depth - 1], self.extents[self.depth], self.loops[self.depth - 1]
         moving = [axis for axis, (a, b) in enumerate(zip(outer, inner)) if a != b]
@@ -108,12 +113,28 @@ def shared_loops(nests: Sequence[Nest]) -> tuple[Loop, ...]:
     return loops
 
 
+def hosting_loops(stage: Stage, consumers: Sequence[Nest]) -> tuple[Loop, ...]:
+    """The loops that a stage may be computed in. An output's consumers start with its partner."""
+    if stage.movable:
+        return shared_loops(consumers)
+    if not stage.partner:
+        return ()
+    # It must be computed exactly once, so consumers in these loops may need only the partner's own box.
+    leader, *others = consumers
+    inside = [nest for nest in others if nest.loops[:1] == leader.loops[:1]]
+    loops = shared_loops([leader, *inside])
+    readers = [nest for nest in (leader, *inside) if not stage.writes.keys().isdisjoint(nest.formula.reads)]
+    levels = range(1, len(loops) + 1)
+    exact = all(_needed(stage, [nest], level) == leader.boxes[level] for nest in readers for level in levels)
+    return loops if exact and not leader.depth else ()
+
+
 def place(formula: Formula, decision: Decision, consumers: Sequence[Nest]) -> Nest:
     stage = formula.stage
-    loops = list(shared_loops(consumers)[: decision.depth])
+    loops = list(hosting_loops(stage, consumers)[: decision.depth]) if decision.depth else []
     depth = len(loops)
     boxes = [tuple((0, extent - 1) for extent in stage.extents)]
-    boxes += [_needed(stage, consumers, level) for level in range(1, depth + 1)]
+    boxes += [_needed(stage, consumers, n) if stage.movable else consumers[0].boxes[n] for n in range(1, depth + 1)]
     for number, cut in enumerate(decision.cuts):
         box = boxes[-1]
         lo, hi = box[cut.axis]
@@ -139,15 +160,16 @@ class Home(NamedTuple):
     depth: int  # The number of loops around its allocation.
     shape: Extents
     last: int  # The dimension that is innermost in memory.
-    is_copy: bool
+    is_copy: bool = False
+    slides: bool = False
 
     @staticmethod
     def of(nest: Nest) -> Home:
         stage, vector = nest.stage, nest.decision.vector
         shape = tuple(extent for dim, extent in sorted(zip(stage.dim_of, nest.extents[nest.depth])) if dim >= 0)
         last = stage.dim_of[vector] if vector != SCALAR and stage.dim_of[vector] >= 0 else len(shape) - 1
-        return Home(nest.depth - bool(nest.window), shape, last, stage.block is None)
+        return Home(nest.depth - bool(nest.window), shape, last, stage.block is None, bool(nest.window))
 
     @staticmethod
     def whole(array: Array) -> Home:
-        return Home(ROOT, array.shape, len(array.shape) - 1, False)
+        return Home(ROOT, array.shape, len(array.shape) - 1)

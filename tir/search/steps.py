@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from tir.ir.errors import ScheduleError
-from tir.ir.stmt import Block, For, LoopKind, Stmt
+from tir.ir.stmt import AxisKind, Block, For, LoopKind, Stmt
 from tir.ir.visit import read_buffers, walk
+from tir.schedule.edits import loop_type
 from tir.schedule.schedule import Schedule
 from tir.schedule.site import all_blocks, child_blocks, find_block
 from tir.schedule.step import BlockRef, LoopRef
@@ -34,7 +35,7 @@ class Steps:
     cores: int
     _blocks: dict[Stage, BlockRef] = field(default_factory=dict)
     _loops: dict[Loop, LoopRef] = field(default_factory=dict)
-    _marks: list[tuple[Callable[[LoopRef], object], LoopRef]] = field(default_factory=list)
+    _vector_loops: list[LoopRef] = field(default_factory=list)
     _children: list[BlockRef] = field(default_factory=list)
 
     def take(self) -> Schedule:
@@ -63,9 +64,9 @@ class Steps:
             with _blaming(group.members[0].nest.stage, "loops"):
                 for loop in group.members[0].nest.loops[: group.parallel]:
                     sch.parallel(self._loops[loop])
-        for mark, ref in self._marks:
+        for ref in self._vector_loops:
             with suppress(ScheduleError):  # Lowering then chooses the lanes.
-                mark(ref)
+                sch.vectorize(ref)
         for stmt, blocks in zip(self.pipeline.others, kept):
             self._finish(stmt, blocks)
         return sch
@@ -79,29 +80,47 @@ class Steps:
         return next(child for child in self._children if child.id is block.id)
 
     def _arrange(self, member: Placed, group: Group, panel: int) -> None:
-        sch, nest, stage = self.sch, member.nest, member.nest.stage
-        block, order, own = self._blocks[stage], stage.loop_axes, nest.loops[nest.depth :]
-        if nest.depth:
+        sch, nest, stage, tile = self.sch, member.nest, member.nest.stage, member.tile
+        block, order, host = self._blocks[stage], stage.loop_axes, nest.depth - 1
+        if nest.depth and stage.movable:
             with _blaming(stage, "place"):
-                sch.compute_at(block, self._loops[nest.loops[nest.depth - 1]], preserve_unit_loops=True)
+                sch.compute_at(block, self._loops[nest.loops[host]], preserve_unit_loops=True)
             order = tuple(range(len(order)))
         if not order:
             return
-        cuts = [*[loop.cut for loop in own], *[Cut(member.tile.vector, panel)] * bool(panel), *member.inner]
+        # An output gets loops like its partner's, and then shares them.
+        own = nest.loops[nest.depth if stage.movable else 0 :]
+        cuts = [*[loop.cut for loop in own], *[Cut(tile.vector, panel)] * bool(panel), *member.inner]
         with _blaming(stage, "loops"):
-            before = sch.get_loops(block)[-len(order) :]
-            loops, current = self._split(dict(zip(order, before)), cuts)
+            loops, current = self._split(dict(zip(order, sch.get_loops(block)[-len(order) :])), cuts)
             if not nest.depth and group.parallel and own[0].cut.axis in stage.serial:
                 block = self._blocks[stage] = sch.rfactor(loops[0], 0)
                 cloned = dict(zip(current, sch.get_loops(block), strict=True))
                 loops, current = [cloned[loop] for loop in loops], list(cloned.values())
             if (wanted := list(dict.fromkeys(loops))) != current:
                 sch.reorder(*wanted)
-        self._loops.update(zip(own, loops))
-        if member.tile.vector != SCALAR and member.tile.vector not in stage.serial and loops[-1] not in loops[:-1]:
-            self._marks.append((sch.vectorize, loops[-1]))
-            if member.tile.rows > 1 and not stage.serial:
-                self._marks.append((sch.unroll, loops[-2]))
+            if tile.factored:
+                tiled = len(loops) - len(tile.rows) - len(stage.serial) - 1
+                around = [*[self._loops[loop] for loop in nest.loops[: nest.depth]], *loops[:tiled]]
+                with suppress(ScheduleError), sch.all_or_nothing():  # Lowering then makes what partial sums it can.
+                    self._factor(loops[-1], around)
+        if nest.depth and not stage.movable:
+            with _blaming(stage, "place"):
+                sch.compute_with(block, self._loops[nest.loops[host]])
+        self._loops = dict(zip(own, loops)) | self._loops
+        if tile.vector != SCALAR and tile.vector not in stage.serial and loops[-1] not in loops[:-1]:
+            self._vector_loops.append(loops[-1])
+
+    def _factor(self, lanes: LoopRef, around: list[LoopRef]) -> None:
+        """Gives each lane its own partial results, for one tile at a time."""
+        sch = self.sch
+        partial = sch.rfactor(lanes, -1)
+        if around:
+            sch.compute_at(partial, around[-1], preserve_unit_loops=True)
+        loops = sch.get_loops(partial)[-len(sch.get(partial).axes) if around else 0 :]
+        lane = next(loop for loop in loops if sch.get(loop).var in sch.get(partial).axes[0].binding.vars)
+        sch.reorder(*sorted(loops, key=lambda loop: (loop is lane, loop_type(sch.get(loop)) is AxisKind.SPATIAL)))
+        self._vector_loops.append(lane)
 
     def _split(self, by_axis: dict[int, LoopRef], cuts: list[Cut]) -> tuple[list[LoopRef], list[LoopRef]]:
         """The loop of each cut, and all of the loops as they are nested now."""
@@ -168,7 +187,7 @@ def _panel_width(nest: Nest, members: dict[Stage, tuple[Placed, Group]]) -> int:
         return 0
     reader, _ = members[nest.stage.copies[0]]
     (reach,) = [reach for reach in reader.nest.formula.loads if reach.array in nest.stage.writes]
-    axis, dim, width = reader.tile.vector, nest.decision.vector, reader.tile.vectors * reader.tile.lanes
+    axis, dim, width = reader.tile.vector, nest.decision.vector, reader.tile.width
     if axis in reader.nest.stage.serial or not 0 < width < nest.extents[-1][dim]:
         return 0
     if reach.pattern[dim].terms != ((axis, 1),) or reach.low[dim] or reach.high[dim]:

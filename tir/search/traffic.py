@@ -50,6 +50,8 @@ class Footprints:
         self._homes, self.shared = homes, len(nest.loops)
         self._stores = len(nest.formula.stores)
         self._reaches = [reach for reach in (*nest.formula.stores, *nest.formula.loads) if reach.array in homes]
+        # The arrays that other stages in the same loops may bring into the caches too.
+        self.outside = list(dict.fromkeys(r.array for r in self._reaches if homes[r.array].depth < self.shared))
         self._runs = list(nest.runs)
         self._levels = [self._level(extents) for extents in nest.extents]
         self.spaces = [self._spaces(level) for level in self._levels]
@@ -72,15 +74,19 @@ class Footprints:
             spaces[reach.array] = max(spaces.get(reach.array, 0), footprint.space)
         return spaces
 
-    def traffic(self, capacity: float, crowded: int) -> Traffic:
-        """With the other stages in them, iterations of the first `crowded` levels do not fit in the cache."""
+    def traffic(self, capacity: float, crowded: int, fetched: Sequence[int]) -> Traffic:
+        """With the other stages in them, iterations of the first `crowded` levels do not fit in the cache.
+
+        For each of `outside`, `fetched` is the number of loops shared with another stage that pays for it.
+        """
+        paid = [array for array, depth in zip(self.outside, fetched) if depth >= crowded]
         alone = next((n for n, total in enumerate(self._totals) if n and total <= capacity), len(self._totals))
         read = written = runs = 0.0
         for number, reach in enumerate(self._reaches):
             home, is_store = self._homes[reach.array], number < self._stores
             # A temporary is read soon after it is written, before the loop's other stages push it out.
             level = max(alone, crowded) if is_store or home.depth < self.shared else alone
-            if home.depth >= level:
+            if home.depth >= level or reach.array in paid:
                 continue
             footprint, count = self._levels[level - 1][number], self._runs[level - 1]
             runs += footprint.runs * count
