@@ -10,6 +10,8 @@ from tir.analysis.answers import PROVED
 from tir.analysis.counting import runs_per_point
 from tir.analysis.dependences import independent
 from tir.codegen.lower import lower
+from tir.codegen.passes.fold import Window
+from tir.codegen.passes.slide import slid
 from tir.codegen.program import Program, function_of
 from tir.codegen.target import Target
 from tir.inputs import example_arguments, example_sizes
@@ -77,7 +79,10 @@ def explain(
     for path in _paths((lowered.root,)):
         if isinstance(path[-1], Store | Allocate):
             in_kernel.setdefault(stage_of.get(path[-1].buffer), []).append(path)
-    stages = {n: _stage(n, func, scheduled[n], final.get(n), in_kernel.get(n, []), sizes) for n in names}
+    windows = {window.buffer.name: window for window in slid(func)[1]}
+    stages = {
+        n: _stage(n, func, scheduled[n], final.get(n), in_kernel.get(n, []), windows.get(n), sizes) for n in names
+    }
     if profile:
         from tir.profiling import time_shares
 
@@ -86,7 +91,9 @@ def explain(
             share = shares.get(name, 0.0)
             stages[name] = replace(stage, time_share=share, notes={"time": f"{share:.0%}", **stage.notes})
     original = getattr(program, "original", func)
-    return Explanation(func.nest(), stages, [b.name for b in stored_buffers(original.root) if b.name not in names])
+    return Explanation(
+        with_blocks[-1].nest(), stages, [b.name for b in stored_buffers(original.root) if b.name not in names]
+    )
 
 
 def _stage_name(buffer: Buffer, names: Sequence[str]) -> str | None:
@@ -117,14 +124,20 @@ def _computed(path: Path | None, sizes: Mapping[Var, int]) -> float | None:
 
 
 def _stage(
-    name: str, func: Func, path: Path, final: Path | None, in_kernel: Sequence[Path], sizes: Mapping[Var, int]
+    name: str,
+    func: Func,
+    path: Path,
+    final: Path | None,
+    in_kernel: Sequence[Path],
+    window: Window | None,
+    sizes: Mapping[Var, int],
 ) -> Stage:
     stores = [(each, each[-1]) for each in in_kernel if isinstance(each[-1], Store)]
     working = [pair for pair in stores if pair[1].value.has_load or pair[1].value.vars] or stores
     threads = [loop for each, _ in working for loop in _loops(each) if loop.kind is LoopKind.PARALLEL]
     lanes = max([store.value.dtype.lanes for _, store in working], default=1)
     before, computed = _computed(path, sizes), _computed(final, sizes)
-    is_slid = before is not None and computed is not None and computed < before * (1 - _NOISE)
+    is_slid = bool(window and window.depths)
     loops = _loops(path)
     notes = {
         "threads": f"parallel over {threads[0].var.name}" if threads else _why_not(func, loops, LoopKind.PARALLEL),
@@ -132,7 +145,11 @@ def _stage(
         "storage": "; ".join(dict.fromkeys(_storage(name, func, in_kernel))),
     }
     if computed is not None:
-        notes["work"] = _work(path, before if is_slid else None, computed)
+        notes["work"] = _work(before if is_slid else None, computed)
+    if window:
+        notes["sliding"] = "; ".join(window.notes) or "none: no loop lies between where it is stored and computed"
+    elif computed is not None and computed > 1 + _NOISE:
+        notes["sliding"] = "none: it has no store_at level, which keeps values from one serial iteration to the next"
     return Stage(name, bool(threads), lanes, computed, is_slid, notes)
 
 
@@ -164,15 +181,6 @@ def _storage(name: str, func: Func, in_kernel: Sequence[Path]) -> Iterator[str]:
         yield f"{max(registers)} elements at a time in registers"
 
 
-def _work(path: Path, without_sliding: float | None, computed: float) -> str:
-    is_repeated = computed > 1 + _NOISE
-    count = f"each value is computed about {computed:.2f} times" if is_repeated else "nothing is recomputed"
-    if without_sliding is not None:
-        return f"slid: {count} (without sliding, {without_sliding:.2f} times)"
-    if not is_repeated:
-        return count
-    marks = [stmt.storage for stmt in path if isinstance(stmt, Block) and stmt.storage]
-    if not marks:
-        return f"{count}; not slid, since it has no store_at level above where it is computed"
-    level = f"loop {marks[-1].loop.name}" if marks[-1].loop else "the root"
-    return f"{count}; not slid, since the region it needs does not advance steadily along a loop inside {level}"
+def _work(without_sliding: float | None, computed: float) -> str:
+    count = f"each value is computed about {computed:.2f} times" if computed > 1 + _NOISE else "nothing is recomputed"
+    return count if without_sliding is None else f"{count} (without sliding, {without_sliding:.2f} times)"

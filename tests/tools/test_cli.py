@@ -86,6 +86,13 @@ def test_check(run):
     assert "kernels agree" in run("check symbolic.py --trace trace.py rows=9")
 
 
+def test_check_against_another_program(run):
+    run("apply matmul.py --trace trace.py -o tiled.py")
+    assert "same answer" in run("check tiled.py --against matmul.py")
+    Path("other.py").write_text(Path("tiled.py").read_text().replace("T.float32(0.0)", "T.float32(1.0)"))
+    assert "C[" in run("check other.py --against matmul.py", status=2)
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -26,6 +26,20 @@ def test_explain_finds_threads_vectors_storage_and_recomputation():
     assert (rows.is_parallel, rows.lanes, rows.is_slid) == (True, 8, False)
     assert (rows.computed, output.computed) == pytest.approx((6 * 128 / 514, 1))
     assert rows.notes["storage"] == "float32[6, 512], 12 KiB, inside loop y_0"
+    assert "  parallel y_0:128\n    allocate rows: float32[6, 512]" in report.nest
+
+
+def test_explain_says_what_slides_and_what_does_not():
+    sch = blur()
+    y, _ = sch.get_loops("Y")
+    for name in ("rows", "twice"):
+        sch.compute_at(name, y)
+    sch.store_at("rows", None)
+    sch.store_at("twice", y)
+    rows, twice = (tir.explain(sch, TARGET).stages[name] for name in ("rows", "twice"))
+    assert rows.is_slid and rows.computed == pytest.approx(1, abs=0.02)
+    assert "slides up dimension 0 along loop y" in rows.notes["sliding"]
+    assert not twice.is_slid and twice.notes["sliding"].startswith("none")
 
 
 def test_a_ragged_split_is_not_recomputation():

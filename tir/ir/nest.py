@@ -10,6 +10,7 @@ from tir.ir.expr import TRUE, ZERO, Buffer
 from tir.ir.stmt import Allocate, Block, Body, For, Func, If, LoopKind, Stmt, Store
 from tir.ir.visit import allocated_buffers, children, loaded_buffers, stored_buffers
 
+_LONGEST_GUARD = 16  # In nodes.
 _KINDS = {
     LoopKind.SERIAL: "for",
     LoopKind.PARALLEL: "parallel",
@@ -87,7 +88,8 @@ def _assignment(stmt: Stmt) -> str:
 
 
 def _block(block: Block) -> Iterator[str]:
-    notes = ["with init"] * bool(block.init) + [f"where {block.predicate}"] * (block.predicate is not TRUE)
+    guard = f"where {block.predicate}" if block.predicate.nodes <= _LONGEST_GUARD else "guarded"
+    notes = ["with init"] * bool(block.init) + [guard] * (block.predicate is not TRUE)
     if storage := block.storage:
         level = storage.loop.name if storage.loop else "the root"
         notes.append(f"stored at {level}" + " in registers" * (storage.memory == "register"))
