@@ -2,7 +2,7 @@
 
 A file holds programs, each followed by the schedules to try on it:
 
-    == name: A(8,8) C(8):int32 | B(8,n)     parameters, then temporaries; n and m are sizes
+    == name: A(8,8) C(8):int32 | B(8,n)     parameters, then temporaries; n and m are sizes; k=int32 is a scalar
     "B" over i<8 +k<4: init => store        a block under one loop per axis; + marks a reduce axis
     "B" at i<8=a*4+b where a<2: store       a block under the loops around it; other lines are TVMScript
     - split(loops("B")[0], [None, 4])       a schedule; with ! in place of -, it must be refused
@@ -52,10 +52,11 @@ def program_text(buffers, body):
         [(name, f'[{dims}], "{dtype or "float32"}"') for name, dims, dtype in _BUFFER.findall(part)]
         for part in buffers.partition("|")[::2]
     )
-    lines = [f"{size} = T.int32()" for size in _SIZES if re.search(rf"\b{size}\b", buffers)]
+    scalars = dict(re.findall(r"(\w+)=(\w+)", buffers))
+    lines = [f"{size} = T.int32()" for size in _SIZES if re.search(rf"\b{size}\b", buffers) and size not in scalars]
     lines += [f"{name} = T.match_buffer({name}_, {shape})" for name, shape in params]
     lines += [f"{name} = T.alloc_buffer({shape})" for name, shape in temporaries]
-    signature = ", ".join(f"{name}_: T.handle" for name, _ in params)
+    signature = ", ".join([f"{name}_: T.handle" for name, _ in params] + [f"{k}: T.{t}" for k, t in scalars.items()])
     text = "\n".join([*lines, _BLOCK.sub(_block_text, body)])
     return f"@T.prim_func\ndef main({signature}):\n{textwrap.indent(text, '    ')}\n"
 
