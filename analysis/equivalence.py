@@ -20,7 +20,7 @@ from tir.ir import build
 from tir.ir.dtype import BOOL, INDEX
 from tir.ir.expr import FALSE, ONE, TRUE, ZERO, Apply, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import linear, simplify
-from tir.ir.stmt import Axis, Func, Scalar, loop_var
+from tir.ir.stmt import Axis, Func, Scalar, Store, loop_var
 from tir.ir.visit import stored_buffers, substitute
 
 _MAX_COMPARISONS = 50_000
@@ -41,6 +41,8 @@ def equivalent(before: Func, after: Func) -> Answer:
     try:
         if any(buffer not in func.root.allocs for func in (before, after) for buffer in verify_program(func).zeroed):
             raise OutOfReach("a temporary inside a loop may be read before it is written")
+        if not all(_is_gather(node) for nodes in verify_program(after).checked.values() for node in nodes):
+            raise OutOfReach("an access of the second may be out of bounds")
         flows = Dataflow(before, {old: old for old in before.buffers}, {}), Dataflow(after, names, variables)
         prover = _Prover(*flows)
         for new, old in names.items():
@@ -49,8 +51,13 @@ def equivalent(before: Func, after: Func) -> Answer:
                 if not prover.same(flows[0].final(old, element), flows[1].final(new, element), _within(element, old)):
                     raise OutOfReach(f"their formulas for {old.name} do not match")
     except OutOfReach as reason:
-        return PROVED if same_when_unrolled(before, after, names, variables) else Unknown(str(reason))
+        unrolled = not verify_program(after).checked and same_when_unrolled(before, after, names, variables)
+        return PROVED if unrolled else Unknown(str(reason))
     return PROVED
+
+
+def _is_gather(node: Load | Store) -> bool:
+    return any(index.has_load for index in node.indices)
 
 
 def _within(element: Sequence[Var], buffer: Buffer) -> _Given:

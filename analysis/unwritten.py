@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tir.analysis.accesses import Access, accesses, reads, writes
+from tir.analysis.accesses import Access, accesses, reads, shared_depth, writes
 from tir.analysis.answers import PROVED
+from tir.analysis.dependences import stays_before
 from tir.analysis.instances import Pair
 from tir.analysis.solver import find_model
+from tir.analysis.stages import runs_once
 from tir.ir import build
 from tir.ir.expr import Buffer, Expr, Load, Var
 from tir.ir.stmt import Func, Let, Store
@@ -52,35 +54,34 @@ def reaches_output(func: Func, buffer: Buffer) -> bool:
         ):
             continue
         for write in _stores_of_value(func, read):
-            if not _overwritten(func, write):
-                if write.buffer in func.params:
-                    return True
-                pending += [_passed_on(tainted, write, later) for later in reads(func, write.buffer)]
+            if write.buffer in func.params and _lasts(func, write, 0):
+                return True
+            for later in reads(func, write.buffer):
+                depths = [depth for depth in (0, shared_depth(write, later)) if _lasts(func, write, depth)]
+                pending += [_passed_on(tainted, write, later, depth) for depth in depths[:1]]
     return False
 
 
-def _passed_on(tainted: _Tainted, write: Access, later: Access) -> _Tainted:
-    pair = Pair(write, later, 0)
+def _passed_on(tainted: _Tainted, write: Access, later: Access, depth: int) -> _Tainted:
+    pair = Pair(write, later, depth)
     conditions = [*tainted.conditions, *pair.conditions, build.negate(pair.second_runs_first)]
-    names = {var: Var(var.name, var.dtype, var.lo, var.hi) for var in write.varying(0)}
+    names = {var: Var(var.name, var.dtype, var.lo, var.hi) for var in write.varying(depth)}
     names |= {copy: var for var, copy in pair.copies.items()}
     return _Tainted(later, conditions, tainted.absent).renamed(later, names)
 
 
-def _overwritten(func: Func, write: Access) -> bool:
-    """May a later statement, which does not read the element, store to it as well?"""
+def _lasts(func: Func, write: Access, depth: int) -> bool:
+    """Is what `write` stores only ever built upon, for the rest of this iteration of the outer `depth` loops?"""
     for other in writes(func, write.buffer):
         assert isinstance(other.node, Store)
-        again = other.position > write.position or _rewrites(other, write)
-        if again and Load(other.buffer, other.node.indices) not in loads_in(other.node.value):
-            return True
-    return False
-
-
-def _rewrites(other: Access, write: Access) -> bool:
-    """May `other` store to an element of `write` in a later iteration?"""
-    pair = Pair(write, other, 0)
-    return find_model([*pair.conditions, pair.ahead_in(pair.shared)]) is not PROVED
+        if Load(other.buffer, other.node.indices) in loads_in(other.node.value):
+            continue
+        if other is not write:
+            if stays_before([other], [write], depth) is not PROVED:
+                return False
+        elif runs_once(write, depth) is not PROVED:
+            return False
+    return True
 
 
 def _stores_of_value(func: Func, read: Access) -> list[Access]:

@@ -122,6 +122,9 @@ def _term(node: Expr, args: list[Any], number: int) -> Any:
         return logic[op](*args) if op in logic else None
     if op in _BITWISE:
         return _BITWISE[op](*args)
+    if op is Op.SHL or op is Op.SHR:
+        shift = operator.lshift if op is Op.SHL else z3.LShR if source.kind == "uint" else operator.rshift
+        return shift(args[0], args[1] & (source.bits - 1))
     less = z3.ULT if source.kind == "uint" else operator.lt
     if op is Op.LT or op is Op.LE:
         return less(*args) if op is Op.LT else z3.Not(less(*reversed(args)))

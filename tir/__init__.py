@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tir import analysis as analysis
     from tir import postproc as postproc
+    from tir import rewriting as rewriting
     from tir import testing as testing
     from tir.codegen.emit import emit_c as emit_c
     from tir.codegen.kernel import Kernel as Kernel
@@ -60,7 +61,7 @@ _HOMES = {
     "structurally_equal": "ir.equal",
     "verify": "verification",
 }
-_PACKAGES = ("analysis", "codegen", "ir", "postproc", "schedule", "script", "search", "testing")
+_PACKAGES = ("analysis", "codegen", "ir", "postproc", "rewriting", "schedule", "script", "search", "testing")
 _MODULES = {**{package: package for package in _PACKAGES}, "te": "script.te"}
 
 if not TYPE_CHECKING:

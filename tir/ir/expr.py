@@ -120,7 +120,7 @@ class Expr:
 class Var(Expr):
     """A variable, told apart by identity. Whatever binds it must keep it within [lo, hi]."""
 
-    __slots__ = ("name",)
+    __slots__ = __match_args__ = ("name",)
 
     def __init__(self, name: str, dtype: DType = INDEX, lo: int | None = None, hi: int | None = None) -> None:
         self._set_leaf(dtype, dtype.lo if lo is None else lo, dtype.hi if hi is None else hi)
@@ -133,7 +133,7 @@ class Var(Expr):
 class Const(Expr):
     """A scalar constant, already wrapped or rounded to its dtype."""
 
-    __slots__ = ("value",)
+    __slots__ = __match_args__ = ("value",)
     value: int | float
 
     def __new__(cls, value: int | float, dtype: DType = INDEX) -> Const:
@@ -153,6 +153,7 @@ class Const(Expr):
 
 class Apply(Expr):
     __slots__ = ("op",)
+    __match_args__ = ("op", "args")
     op: Op
 
     def __new__(cls, op: Op, args: tuple[Expr, ...], dtype: DType) -> Apply:
@@ -175,6 +176,7 @@ class Load(Expr):
     """An element of a buffer, or one per lane if any index is a vector. `args` are the indices."""
 
     __slots__ = ("buffer",)
+    __match_args__ = ("buffer", "args")
     buffer: Buffer
 
     def __new__(cls, buffer: Buffer, indices: tuple[Expr, ...]) -> Load:

@@ -67,8 +67,8 @@ def rfactor(func: Func, loop: LoopRef, factor_axis: int) -> tuple[Func, BlockRef
     for buffer in partials.values():
         require(self_contained(accesses(after, buffer), top.depth), action)
         # The update may skip a load that cannot matter; the partial result still counts as joined.
-        joined = replace(reads(after, buffer)[-1], context=last.context.in_block(last.node))
-        require(all_proved(includes(joined, write, top.depth) for write in writes(after, buffer)), action)
+        joined = [replace(read, context=last.context.in_block(last.node)) for read in reads(after, buffer)[-1:]]
+        require(all_proved(includes(j, write, top.depth) for j in joined for write in writes(after, buffer)), action)
     return after, BlockRef(new.node.id)
 
 

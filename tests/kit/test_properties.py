@@ -1,0 +1,45 @@
+"""Random steps on random programs, over every primitive, through the interpreter and the C."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tir
+from tir.analysis.verifier import verify_program
+from tir.testing.random_programs import random_program
+from tir.testing.random_steps import random_schedule, rewriting_primitives
+from tir.testing.random_values import random_arguments
+
+
+@settings(max_examples=80)
+@given(tir.testing.schedules(), st.data())
+def test_the_c_of_a_schedule_gives_the_interpreters_answer(sch, data):
+    tir.testing.assert_same_answer(sch.original, sch, data.draw(tir.testing.arguments(sch.original)), compiled=True)
+
+
+@settings(max_examples=60)
+@given(tir.testing.schedules())
+def test_a_schedule_prints_parses_and_replays(sch):
+    assert tir.parse(sch.func.script()) == sch.func
+    for trace in (tir.Trace.from_json(sch.trace.to_json()), tir.Trace.parse(str(sch.trace))):
+        again = tir.Schedule(sch.original)
+        trace.apply(again)
+        assert again.func == sch.func
+
+
+@pytest.mark.parametrize("name", rewriting_primitives())
+def test_each_primitive_keeps_the_answer(name):
+    taken = 0
+    for seed in range(2000):
+        rng = random.Random(f"{name} {seed}")
+        sch = tir.Schedule(random_program(rng))
+        random_schedule(sch, rng, rng.randint(0, 4), ["split", "reorder", "compute_at", "fuse", "parallel"])
+        if len(random_schedule(sch, rng, 2, [name])) < 2:
+            verify_program(sch.func)
+            tir.testing.assert_same_answer(sch.original, sch, random_arguments(sch.original, rng))
+            taken += 1
+        if taken == 25 or (taken and seed >= 60):
+            return
+    pytest.fail(f"no random {name} was accepted")
