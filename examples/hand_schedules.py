@@ -36,16 +36,14 @@ def matmul(func, target):
     """Each task copies a narrow panel of B, which stays in the L2 cache while the rows of A stream past it."""
     sch = tir.Schedule(func)
     block = sch.get_block("C")
-    i, j, r = sch.get_loops(block)
-    width, columns = func.params[1].shape[1], register_tile(target)[1]
-    # Panels that the cores cannot share out evenly are each done by all of them, on different rows.
-    even = isinstance(width, int) and width % (columns * target.cores) == 0
-    height = func.params[0].shape[0]
-    band, i = sch.split(i, [1 if even or not isinstance(height, int) else target.cores, None])
-    j0, _ = tile_product(sch, block, i, j, r, target)
-    panel = sch.cache_read(block, 1, "local")
-    sch.compute_at(panel, j0)
-    sch.parallel(sch.fuse(band, j0))
+    j0, i0 = tile_product(sch, block, *sch.get_loops(block), target)
+    # Where there are too few panels to go round, each core takes some rows of each.
+    width = func.params[1].shape[1]
+    panels = width // register_tile(target)[1] if isinstance(width, int) else target.cores
+    if panels % target.cores and panels < 8 * target.cores or not panels:
+        j0 = sch.fuse(j0, sch.split(i0, [target.cores, None])[0])
+    sch.compute_at(sch.cache_read(block, 1, "local"), j0)
+    sch.parallel(j0)
     return sch
 
 

@@ -10,7 +10,7 @@ from tir.codegen.c.layout import element_count
 from tir.codegen.c.names import Names
 from tir.codegen.c.storage import ALIGNMENT, StoragePlan
 from tir.codegen.c.syntax import Binds, Code, c_type, call
-from tir.codegen.passes.threads import worth_threads
+from tir.codegen.passes.threads import is_coarse, worth_threads
 from tir.ir import build
 from tir.ir.dtype import INDEX, DType
 from tir.ir.expr import ZERO, Apply, Buffer, Const, Expr, Load, Op, Var
@@ -136,9 +136,10 @@ class StatementWriter:
         can_fail = any(isinstance(stmt, Check) for stmt in inside)
         self.is_parallel = self._in_parallel = True
         self._label = f"next_{len(self.lines)}"
+        sharing = " schedule(dynamic)" * is_coarse(loop)
         enough_work = worth_threads(loop)
         condition = "" if isinstance(enough_work, Const) else f" if ({self._text(enough_work)})"
-        self._line(f"#pragma omp parallel for{condition}{' reduction(max : status)' * can_fail}")
+        self._line(f"#pragma omp parallel for{sharing}{condition}{' reduction(max : status)' * can_fail}")
         with self._for(loop, linear(loop.end).expr):  # OpenMP evaluates the bounds once.
             if any(isinstance(stmt, Allocate) and stmt.buffer in self._plan.offsets for stmt in inside):
                 own = build.add(self._plan.shared_bytes.expr, build.mul(self._thread(), self._plan.thread_bytes.expr))

@@ -18,6 +18,7 @@ from tir.codegen.passes.nests import (
     usual_extent,
 )
 from tir.codegen.passes.rebuild import Rebuilder, at_least_zero_forms, counter, guarded, holding, over, strips
+from tir.codegen.passes.vectorize import split_tail
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.expr import TRUE, ZERO, Const, Expr, Load, Var
@@ -153,13 +154,10 @@ class _Strip:
         assert isinstance(stmt, For)
         if stmt not in self.sweeps:
             return (replace(stmt, body=self.body(stmt.body, whole)),)
-        lanes, start, extent = lanes_for(stmt, self.target), linear(stmt.start), linear(stmt.extent)
-        extent = linear(build.maximum(stmt.extent, 0)) if extent.lo < 0 else extent
-        vectors = extent // lanes * lanes
+        start, (vectors, tail) = linear(stmt.start), split_tail(stmt, self.target)
         together = replace(stmt, body=_copies(stmt.body, self.rows.var, self.first, range(self.height)))
         apart = () if whole is TRUE else self._by_row(over(stmt, start, vectors))
-        tail = self._by_row(over(stmt, start + vectors, extent % lanes))
-        return (*guarded(whole, over(together, start, vectors), apart), *tail)
+        return (*guarded(whole, over(together, start, vectors), apart), *self._by_row(tail))
 
     def _by_row(self, body: Body) -> Body:
         row = counter(self.rows.var.name, ZERO, Const(self.height))

@@ -11,6 +11,7 @@ from tir.codegen.passes.nests import (
     accumulated,
     extra_moves,
     has_loop,
+    has_masks,
     is_independent,
     is_innermost,
     lanes_for,
@@ -92,7 +93,9 @@ def _best_for_loop(loop: For, target: Target, small: bool) -> _Choice:
     if accumulated(loop) and not marked:
         cost += 4 * lanes.bit_length()
         if cost < fallback.cost and is_innermost(loop) and extent * 2 >= lanes and has_partial_sums(loop):
-            return _Choice(with_partial_sums(loop, lanes), cost, settled and extent >= 4 * lanes)
+            return _Choice(
+                with_partial_sums(loop, lanes, has_masks(loop, target)), cost, settled and extent >= 4 * lanes
+            )
         return fallback
     if marked:
         cost *= _MARK_DISCOUNT

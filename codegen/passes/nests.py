@@ -33,6 +33,7 @@ Pass: TypeAlias = Callable[[Func, Target], Func]
 
 REORDERABLE = "reorderable"  # Annotates a loop along which the reductions below it may take terms in any order.
 BORDER = "border"  # Annotates a loop of few iterations, whose code should be small rather than fast.
+MASKED = "masked"  # Annotates a vector loop with the lanes of the one masked vector that must cover it.
 TYPICAL_SIZE = 256  # Stands for a symbolic extent in estimates.
 _MATH = dict.fromkeys((Op.EXP, Op.LOG, Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS, Op.POW), 20)
 _WEIGHTS = _MATH | dict.fromkeys((Op.DIV, Op.SQRT, Op.RSQRT, Op.FLOORDIV, Op.FLOORMOD), 4) | {Op.BROADCAST: 0}
@@ -202,6 +203,16 @@ def lanes_for(stmt: Stmt, target: Target) -> int:
     """As many lanes as keep each value in one register. Halves are computed as float32."""
     widths = [max(dtype.bytes, 4) if dtype.is_float else dtype.bytes for dtype in data_types(stmt)]
     return target.vector_bytes // max(widths, default=4)
+
+
+def has_masks(loop: For, target: Target) -> bool:
+    narrowest = min((dtype.bytes for dtype in data_types(loop)), default=4)
+    return target.is_x86 and (target.vector_bytes == 64 or (target.vector_bytes == 32 and narrowest >= 4))
+
+
+def has_math(stmt: Stmt) -> bool:
+    nodes = data_nodes(*own_exprs(stmt))
+    return any(isinstance(node, Apply) and node.op in _MATH for node in nodes) or any(map(has_math, children(stmt)))
 
 
 def full_extent(loop: For) -> tuple[int, dict[Expr, Expr]] | None:

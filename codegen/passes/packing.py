@@ -7,12 +7,12 @@ from math import prod
 
 from tir.codegen.passes.effort import unless_small
 from tir.codegen.passes.nests import extra_moves, has_loop, is_innermost, is_lazy, lanes_for, usual_extent
-from tir.codegen.passes.rebuild import Rebuilder
+from tir.codegen.passes.rebuild import Rebuilder, with_replaced
 from tir.codegen.target import Target
 from tir.ir.expr import Buffer, Const, Load
 from tir.ir.index import linear
 from tir.ir.stmt import Allocate, Body, For, LoopKind, Stmt, Store
-from tir.ir.visit import allocated_buffers, map_bodies, map_exprs, own_exprs, postorder, rewrite, stored_buffers
+from tir.ir.visit import allocated_buffers, map_bodies, own_exprs, postorder, stored_buffers
 
 _LEAST_REUSE = 8
 _LEAST_MOVES = 4
@@ -73,5 +73,5 @@ def _with_copy(load: Load, loops: tuple[For, ...]) -> Body:
     copy: Stmt = Store(dense, element.indices, load)
     for loop in reversed(moving):
         copy = For(loop.var, loop.extent, (copy,), loop.kind if loop is loops[-1] else LoopKind.SERIAL, loop.start)
-    (user,) = map_exprs((loops[0],), lambda e: rewrite(e, lambda node: element if node is load else None))
+    (user,) = with_replaced(loops[:1], load, element)
     return (Allocate(dense), *Rebuilder().stmt(copy), user)

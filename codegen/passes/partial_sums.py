@@ -5,12 +5,32 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tir.analysis.algebra import identity, reduction_of
-from tir.codegen.passes.nests import REORDERABLE, accumulated, carries_nothing, place, stores, usual_extent, weight
-from tir.codegen.passes.rebuild import counter, holding, strip_mined
+from tir.codegen.passes.nests import (
+    MASKED,
+    REORDERABLE,
+    accumulated,
+    carries_nothing,
+    place,
+    stores,
+    usual_extent,
+    weight,
+)
+from tir.codegen.passes.rebuild import Rebuilder, counter, over
 from tir.ir import build
 from tir.ir.expr import ONE, ZERO, Buffer, Const, Expr, Load, Op, Var
-from tir.ir.stmt import Allocate, Axis, AxisKind, Block, Body, For, If, Let, LoopKind, Stmt, Store
-from tir.ir.visit import allocated_buffers, free_vars, loads_in, own_exprs, redirect, stored_buffers, transform, walk
+from tir.ir.index import Linear, constant, linear
+from tir.ir.stmt import Allocate, Annotations, Axis, AxisKind, Block, Body, For, If, Let, LoopKind, Stmt, Store
+from tir.ir.visit import (
+    allocated_buffers,
+    free_vars,
+    loads_in,
+    own_exprs,
+    redirect,
+    stored_buffers,
+    substitute_in,
+    transform,
+    walk,
+)
 
 
 def _update(store: Store, loop: For) -> tuple[Op, Expr] | None:
@@ -41,40 +61,54 @@ def _is_in_bounds(store: Store, loop: For) -> bool:
     return store in loop.body or all(i.lo >= 0 and i.hi < dim.lo for i, dim in zip(store.indices, store.buffer.dims))
 
 
-def with_partial_sums(loop: For, lanes: int) -> Body:
-    extent = usual_extent(loop)
-    while lanes > extent:
+def with_partial_sums(loop: For, lanes: int, masks: bool) -> Body:
+    """Without `masks`, the terms that do not fill a vector are taken one by one."""
+    usual = usual_extent(loop)
+    while lanes > usual:
         lanes //= 2
     # Several vectors hide the latency of the operator, unless the terms take long enough to do so.
-    limit = min(4 if weight(loop) < 24 else 1, max(extent // (2 * lanes), 1))
-    vectors = next((n for n in range(limit, 1, -1) if extent % (n * lanes) == 0), limit)
-    width = vectors * lanes
-    outer, inner = strip_mined(replace(loop, kind=LoopKind.VECTORIZED, annotations={}), width)
+    limit = min(4 if weight(loop) < 24 else 1, max(usual // (2 * lanes), 1))
+    vectors = next((n for n in range(limit, 1, -1) if usual % (n * lanes) == 0), limit)
+    width, lane = vectors * lanes, counter("lane", ZERO, Const(vectors * lanes))
     before: list[Stmt] = []
     after: list[Stmt] = []
-    totals = accumulated(inner)
+    totals = accumulated(loop)
 
     def rule(stmt: Stmt) -> Stmt | Body | None:
         if isinstance(stmt, Allocate):
             return ()
         if not isinstance(stmt, Store) or stmt.buffer not in totals:
             return None
-        update = _update(stmt, inner)
+        update = _update(stmt, loop)
         assert update is not None
         op, term = update
         partial = Buffer(f"{stmt.buffer.name}_partial", (Const(width),), stmt.buffer.dtype)
-        lane = counter("lane", ZERO, Const(width))
-        clear = Store(partial, (lane,), identity(op, partial.dtype))
-        before.extend([Allocate(partial), For(lane, Const(width), (clear,), LoopKind.VECTORIZED)])
+        clear = For(lane, Const(width), (Store(partial, (lane,), identity(op, partial.dtype)),), LoopKind.VECTORIZED)
+        before.extend([Allocate(partial), *Rebuilder().stmt(clear)])
         after.extend(_joined(stmt, op, partial, vectors, lanes))
-        return Store(partial, (inner.var,), build.binary(op, Load(partial, (inner.var,)), term))
+        return Store(partial, (lane,), build.binary(op, Load(partial, (lane,)), term))
 
-    body = transform(inner.body, rule)
-    for old in allocated_buffers(inner):
+    body = transform(loop.body, rule)
+    for old in allocated_buffers(loop):
         new = replace(old, dims=(*old.dims, Const(width)), alignments=())
-        body = redirect(body, old, new, lambda indices: (*indices, inner.var))
+        body = redirect(body, old, new, lambda indices: (*indices, lane))
         before.append(Allocate(new))
-    nest = (*before, *holding(outer, (replace(inner, body=body),)), *after)
+
+    def groups(count: Linear, first: Linear, size: Linear, marks: Annotations) -> Body:
+        """`count` runs of `size` terms, each into the first lanes."""
+        group = counter(f"{loop.var.name}_o", ZERO, count.expr)
+        term = first + linear(group) * size.hi + linear(lane)
+        inner = For(lane, size.expr, substitute_in(body, {loop.var: term.expr}), LoopKind.VECTORIZED, ZERO, marks)
+        return Rebuilder().stmt(For(group, count.expr, (inner,), annotations=loop.annotations))
+
+    start, extent = linear(loop.start), linear(build.maximum(loop.extent, 0))
+    rest, left = start + extent // lanes * lanes, extent % lanes
+    terms = groups(extent // width, start, constant(width), {})
+    terms += groups(extent % width // lanes, start + extent // width * width, constant(lanes), {})
+    if masks and left.hi > 1:
+        nest = (*before, *terms, *groups(constant(1), rest, left, {MASKED: lanes}), *after)
+    else:
+        nest = (*before, *terms, *after, *over(replace(loop, kind=LoopKind.SERIAL), rest, left))
     return nest if loop.extent.lo > 0 else (If(build.lt(0, loop.extent), nest),)
 
 

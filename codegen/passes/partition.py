@@ -171,12 +171,16 @@ def _with_known_remainders(body: Body, steady: _SteadyState) -> Body:
         return body
 
     def rule(stmt: Stmt) -> Body | None:
-        if not isinstance(stmt, For) or stmt.extent not in steady.assumed or not build.is_op(stmt.extent, Op.MIN):
+        if not isinstance(stmt, For):
             return None
-        whole = steady.assumed[stmt.extent]
-        if not isinstance(whole, Const) or _chosen(stmt.extent, whole) != steady.forms[0]:
+        extent = linear(stmt.extent)
+        atom = next((atom for atom in extent.terms if atom in steady.assumed), None)
+        if atom is None:
             return None
-        left = steady.forms[0] + whole.lo
+        sides = sorted(atom.args, key=lambda side: side is not steady.assumed[atom])
+        whole, left = (extent + (linear(side) - linear(atom)) * extent.terms[atom] for side in sides)
+        if whole.terms or left - whole != steady.forms[0]:
+            return None
         period, least = gcd(*left.terms.values()), max(left.lo, 1)
         values = range(least + (left.const - least) % period, whole.lo, period)
         if len(values) != 1:

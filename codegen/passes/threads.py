@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tir.analysis.bounds import upper_bound
+from tir.codegen.passes.effort import work
 from tir.codegen.passes.nests import on_loops, weight
 from tir.codegen.passes.rebuild import fused
 from tir.codegen.target import Target
@@ -15,6 +16,7 @@ from tir.ir.stmt import Body, For, LoopKind, Stmt, cached_fact
 from tir.ir.visit import children, free_vars, map_bodies, walk
 
 _LEAST_WORK = 8192  # Instructions: about the cost of waking the threads and waiting for them.
+_COARSE_TASK = 1 << 18  # Instructions.
 _FEW_TASKS_PER_CORE = 8
 
 
@@ -68,16 +70,21 @@ def worth_threads(loop: For) -> Expr:
     for loops, instructions in _nests(loop, ()):
         extents = [upper_bound(linear(inner.extent), loops[:depth]).expr for depth, inner in enumerate(loops)]
         extents = [extent if extent.vars <= known and not extent.has_load else Const(extent.hi) for extent in extents]
-        work: Expr = Const(instructions)
+        total: Expr = Const(instructions)
         for extent in extents:  # Capping each product keeps it from overflowing.
-            work = linear(build.minimum(build.mul(work, build.minimum(extent, _LEAST_WORK)), _LEAST_WORK)).expr
-        heaviest.append(work)
-    if sum(work.lo for work in heaviest) >= _LEAST_WORK:
+            total = linear(build.minimum(build.mul(total, build.minimum(extent, _LEAST_WORK)), _LEAST_WORK)).expr
+        heaviest.append(total)
+    if sum(total.lo for total in heaviest) >= _LEAST_WORK:
         return TRUE
-    if sum(work.hi for work in heaviest) < _LEAST_WORK:
+    if sum(total.hi for total in heaviest) < _LEAST_WORK:
         return FALSE
-    most = max(heaviest, key=lambda work: (work.hi, work.lo))
+    most = max(heaviest, key=lambda total: (total.hi, total.lo))
     return build.le(_LEAST_WORK // min(len(heaviest), 4), most)
+
+
+def is_coarse(loop: For) -> bool:
+    """Are its iterations so long that threads should take them one at a time, and so even out their shares?"""
+    return sum(map(work, loop.body)) >= _COARSE_TASK
 
 
 def _nests(stmt: Stmt, outer: tuple[For, ...]) -> list[tuple[tuple[For, ...], int]]:

@@ -4,15 +4,29 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tir.codegen.passes.nests import BORDER, data_types, has_loop, is_innermost, is_lazy, is_zero, lanes_for, on_loops
-from tir.codegen.passes.rebuild import Rebuilder, both, counter, decided, guarded, over
+from tir.codegen.passes.nests import (
+    BORDER,
+    MASKED,
+    data_types,
+    has_loop,
+    has_masks,
+    has_math,
+    is_innermost,
+    is_lazy,
+    is_zero,
+    lanes_for,
+    loads,
+    on_loops,
+    place,
+)
+from tir.codegen.passes.rebuild import Rebuilder, both, counter, decided, guarded, over, tightened, with_replaced
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import INDEX, INT32, dtype_of
 from tir.ir.expr import COMPARISONS, FALSE, TRUE, ZERO, Apply, Const, Expr, Load, Op, Var
 from tir.ir.index import Linear, at_least_zero, constant, linear, slack
 from tir.ir.stmt import Body, For, If, Let, LoopKind, Stmt, Store
-from tir.ir.visit import map_bodies, postorder, walk
+from tir.ir.visit import loaded_buffers, map_bodies, postorder, stored_buffers, walk
 
 _NARROWEST_REGISTER = 16  # Bytes.
 _RECURSION_DEPTH = 40
@@ -27,7 +41,14 @@ def _vectorized(body: Body, target: Target) -> Body:
     result: list[Stmt] = []
     for stmt in body:
         if isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED and _is_straight(stmt):
-            result += _in_vectors(stmt, target)
+            loop = replace(stmt, body=_forwarded(stmt.body))
+            if _overlaps_tail(loop, target):
+                whole, tail = split_tail(loop, target)
+                result += _vectorized(over(loop, linear(loop.start), whole) + tail, target)
+            else:
+                result += _in_vectors(loop, target)
+        elif isinstance(stmt, For):
+            result += tightened(map_bodies(stmt, lambda inner: _vectorized(inner, target)))
         else:
             result.append(map_bodies(stmt, lambda inner: _vectorized(inner, target)) if has_loop(stmt) else stmt)
     return tuple(result)
@@ -38,15 +59,46 @@ def _is_straight(loop: For) -> bool:
     return scalar and is_innermost(loop) and all(isinstance(stmt, Store | Let | If) for stmt in walk(*loop.body))
 
 
-def _has_masks(loop: For, target: Target) -> bool:
-    narrowest = min((dtype.bytes for dtype in data_types(loop)), default=4)
-    return target.is_x86 and (target.vector_bytes == 64 or (target.vector_bytes == 32 and narrowest >= 4))
+def _forwarded(body: Body) -> Body:
+    """A value that is stored and then loaded gets a name. A load cannot take its lanes from a masked store."""
+    for number, stmt in enumerate(body):
+        rest = body[number + 1 :]
+        if isinstance(stmt, Store) and stmt.value.args and any(place(stmt) in loads(later) for later in rest):
+            if any(stmt.buffer in stored_buffers(later) for later in rest) or any(i.has_load for i in stmt.indices):
+                continue
+            var = Var(stmt.buffer.name.lower(), stmt.value.dtype)
+            rest = with_replaced(rest, place(stmt), var)
+            return (*body[:number], Let(var, stmt.value), replace(stmt, value=var), *_forwarded(rest))
+    return body
+
+
+def split_tail(loop: For, target: Target) -> tuple[Linear, Body]:
+    """How many iterations fill whole vectors, and a vectorized loop over the others."""
+    lanes, start = lanes_for(loop, target), linear(loop.start)
+    extent = linear(loop.extent)
+    extent = extent if is_zero(extent % lanes) else linear(build.maximum(loop.extent, 0))
+    whole, left = extent // lanes * lanes, extent % lanes
+    tail = over(loop, start + whole, left)
+    if _overlaps_tail(loop, target):
+        last = guarded(at_least_zero(left - 1), over(loop, start + extent - lanes, constant(lanes)))
+        tail = guarded(at_least_zero(extent - lanes), last, tail)
+    return whole, tail
+
+
+def _overlaps_tail(loop: For, target: Target) -> bool:
+    """Where a long tail would be scalar, one more vector ends at the end, and stores some values a second time."""
+    lanes, written = lanes_for(loop, target), stored_buffers(loop).keys()
+    if has_masks(loop, target) or lanes < 8 or loop.extent.hi < 4 * lanes or is_zero(linear(loop.extent) % lanes):
+        return False
+    return written.isdisjoint(loaded_buffers(loop))
 
 
 def _in_vectors(loop: For, target: Target) -> Body:
     lanes, start, extent = lanes_for(loop, target), linear(loop.start), linear(loop.extent)
     width = target.vector_bytes // lanes
-    masks = _has_masks(loop, target)
+    if isinstance(given := loop.annotations.get(MASKED), int):
+        lanes = given
+    masks = has_masks(loop, target)
 
     def vectors(count: Linear, first: Linear, lanes: int, active: Linear | None = None) -> Body:
         """`active` is how many iterations there are from `first` on, where the last vector may have fewer."""
@@ -56,13 +108,17 @@ def _in_vectors(loop: For, target: Target) -> Body:
         offset = linear(var) * lanes if count.hi > 1 else constant(0)
         widener = _Widener(loop.var, first + offset, lanes, width)
         body = widener.body(loop.body, TRUE if active is None else widener.below(active - offset))
-        return (For(var, count.expr, body),) if count.hi > 1 else guarded(at_least_zero(count - 1), body)
+        exists = (count if active is None else active) - 1
+        return (For(var, count.expr, body),) if count.hi > 1 else guarded(at_least_zero(exists), body)
 
     def tail(first: Linear, left: Linear) -> Body:
         """Fewer iterations than one vector has."""
         if left.hi <= 0:
             return ()
         fewest = 1 << (left.hi - 1).bit_length()
+        # Each width of a math function is more code to compile.
+        if masks and (MASKED in loop.annotations or (extent.hi > lanes and has_math(loop))):
+            return guarded(at_least_zero(left - 1), vectors(constant(1), first, lanes, left))
         if not left.terms and left.const == fewest > 1:
             return vectors(constant(1), first, fewest)
         if masks and left.hi > 1:
