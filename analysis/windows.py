@@ -103,7 +103,8 @@ def greatest(form: Linear, given: Sequence[Expr], least: int, limit: int) -> int
     while bound is None or least < bound:
         # The value in a model is most often the greatest. Failing that, halve the range.
         trial = least if guesses < _EAGER_GUESSES else limit if bound is None else (least + bound) // 2
-        model = find_model([*given, at_least_zero(form - trial - 1)])
+        within = at_least_zero(-form + trial)
+        model = PROVED if holds(within, given, quick=True) else find_model([*given, build.negate(within)])
         guesses += 1
         if model is PROVED:
             bound = trial
@@ -131,7 +132,10 @@ def live_span(group: Sequence[Access], dim: int, loops: range, sign: int, limit:
     for write in outermost([access for access in group if access.is_write], dim, sign):
         for access in outermost(group, dim, -sign)[::-1]:
             pair = Pair(replace(access, indices=()), write, loops.start)
-            in_time = pair.ahead_in(pair.shared[: len(loops)], second_ahead=True, if_equal=True)
+            order = [var for var in pair.shared[: len(loops)] if var.lo != var.hi]
+            in_time = pair.ahead_in(order, second_ahead=True, if_equal=True)
+            if len(order) == 1:  # In this form, arithmetic can use it.
+                in_time = build.le(pair.copies[order[0]], order[0])
             lead = (write.indices[dim].substitute(pair.copies) - access.indices[dim]) * sign
             if most is not None:
                 most = greatest(lead, [*pair.conditions, in_time], most, limit - 1)
