@@ -12,8 +12,8 @@ from tir.analysis.sources import private
 from tir.analysis.stages import outputs
 from tir.ir.errors import Counterexample
 from tir.ir.expr import Buffer, Var
-from tir.ir.stmt import Block, For, Func, LoopKind, Stmt, cached_fact
-from tir.ir.visit import allocated_buffers, children
+from tir.ir.stmt import Block, Body, For, Func, LoopKind, Stmt, cached_fact
+from tir.ir.visit import allocated_buffers, children, transform
 
 CONCURRENT = (LoopKind.PARALLEL, LoopKind.VECTORIZED)
 
@@ -23,6 +23,15 @@ def stored_blocks(stmt: Stmt) -> list[Block]:
     """The blocks in a statement that have a storage level."""
     own = [stmt] if isinstance(stmt, Block) and stmt.storage else []
     return own + [block for child in children(stmt) for block in stored_blocks(child)]
+
+
+def move_storage_level(body: Body, old: Var, new: Var) -> Body:
+    def rule(stmt: Stmt) -> Stmt | None:
+        if isinstance(stmt, Block) and stmt.storage and stmt.storage.loop is old:
+            return replace(stmt, storage=replace(stmt.storage, loop=new))
+        return None
+
+    return transform(body, rule) if any(map(stored_blocks, body)) else body
 
 
 def compute_depth(group: Sequence[Access]) -> int:

@@ -9,6 +9,7 @@ from tir.analysis.accesses import Access, Context, accesses, depends_on_data, gu
 from tir.analysis.answers import PROVED
 from tir.analysis.bounds import holds
 from tir.analysis.dependences import independent
+from tir.analysis.levels import level_holds
 from tir.analysis.solver import Model, find_model, small_model, value_in
 from tir.analysis.sources import self_contained
 from tir.analysis.unwritten import reaches_output
@@ -40,6 +41,8 @@ def verify_program(func: Func) -> Obligations:
                 raise ProgramError(f"loop {stmt.var.name} is marked {stmt.kind.value}, but {answer}")
         elif isinstance(stmt, Block):
             _check_axes(stmt, context)
+            if stmt.storage and (answer := level_holds(func, stmt)) is not PROVED:
+                raise ProgramError(f"block {stmt.name} has a storage level, but {answer}")
         stores: list[tuple[Load | Store, tuple[Expr, ...]]] = [(stmt, ())] if isinstance(stmt, Store) else []
         for node, conditions in guarded_loads(stmt) + stores:
             if not _in_bounds(node, context, conditions, given) and node not in checked.setdefault(stmt, []):

@@ -8,15 +8,16 @@ from functools import reduce
 
 from tir.analysis.accesses import Access
 from tir.analysis.answers import PROVED, Answer
-from tir.analysis.bounds import holds
+from tir.analysis.bounds import holds, lower_bound, upper_bound
 from tir.analysis.instances import Pair
-from tir.analysis.regions import Interval, access_box
+from tir.analysis.regions import Interval
 from tir.analysis.solver import find_model, value_in
 from tir.analysis.sources import includes
 from tir.ir import build
 from tir.ir.dtype import INDEX
 from tir.ir.expr import Apply, Expr, Op, Var
-from tir.ir.index import Linear, at_least_zero, digit_of, linear, simplify
+from tir.ir.index import Linear, at_least_zero, digit_of, linear, simplify, slack
+from tir.ir.stmt import For
 from tir.ir.visit import postorder, rewrite, substitute
 
 _EAGER_GUESSES = 2
@@ -63,12 +64,24 @@ def sharpened(form: Linear, given: Sequence[Expr]) -> Linear:
 
     def rule(expr: Expr) -> Expr | None:
         if isinstance(expr, Apply) and expr.op in (Op.MIN, Op.MAX) and expr.dtype is INDEX:
+            quick = not any(build.is_op(node, Op.SELECT) for node in postorder(expr))
             for smaller, larger in (expr.args, expr.args[::-1]):
-                if holds(build.le(smaller, larger), given, quick=True):
+                if holds(build.le(smaller, larger), given, quick):
                     return smaller if expr.op is Op.MIN else larger
         return None
 
     return linear(rewrite(form.expr, rule))
+
+
+def unclamped(interval: Interval, var: Var) -> Interval:
+    """Without the mins and maxes that stop it at an edge as `var` grows, so that it moves in even steps."""
+
+    def rule(expr: Expr) -> Expr | None:
+        moving = [side for side in expr.args if var in side.vars]
+        return moving[0] if len(moving) == 1 and (build.is_op(expr, Op.MIN) or build.is_op(expr, Op.MAX)) else None
+
+    lo, hi = (sharpened(linear(rewrite(end.expr, rule)), ()) for end in (interval.lo, interval.hi))
+    return Interval(lo, hi)
 
 
 def likely_box(group: Sequence[Access], depth: int, *more: Expr) -> list[Interval]:
@@ -78,9 +91,42 @@ def likely_box(group: Sequence[Access], depth: int, *more: Expr) -> list[Interva
     def sharp(interval: Interval) -> Interval:
         return Interval(sharpened(interval.lo, given), sharpened(interval.hi, given))
 
-    distinct = {(access.indices, access.loops): access for access in group}.values()
-    sides = zip(*[access_box(access, depth) for access in distinct])
+    distinct = {(access.indices, access.guards, access.loops): access for access in group}.values()
+    guarded = [_over_guarded_axes(access, depth) for access in distinct]
+    sides = zip(*[[_swept(index, access.loops[depth:]) for index in access.indices] for access in guarded])
     return [reduce(lambda a, b: sharp(a.hull(b)), map(sharp, side)) for side in sides]
+
+
+def _swept(index: Linear, loops: Sequence[For]) -> Interval:
+    """Takes one loop at a time, innermost first, so that a moving start cancels against the extent."""
+    lo, hi = lower_bound(index, ()), upper_bound(index, ())
+    for loop in reversed(loops):
+        lo, hi = lower_bound(lo, (loop,)), upper_bound(hi, (loop,))
+    return Interval(lo.without_units(), hi.without_units())
+
+
+def _over_guarded_axes(access: Access, depth: int) -> Access:
+    """Each axis of the block that guards cut down, as one more loop over the range that they leave it."""
+    context, inner = access.context, set(access.varying(depth))
+    limits = [form.without_units().partition(inner) for guard in access.guards if (form := slack(guard)) is not None]
+    loops, values = [], dict(context.values)
+    for axis in access.block.axes if access.block and limits else ():
+        binding = linear(context.resolve(axis.var)).without_units()
+        moving, fixed = binding.partition(inner)
+        whole = left = _swept(binding, access.loops[depth:])
+        for part, rest in limits if moving.terms else ():
+            if part == moving:
+                left = left.meet(Interval(fixed - rest, left.hi))
+            elif part == -moving and rest.terms:  # A fixed end of the axis would only blur the front.
+                left = left.meet(Interval(left.lo, fixed + rest))
+        if left != whole:
+            values[axis.var] = var = Var(axis.var.name, INDEX, binding.lo, binding.hi)
+            loops.append(For(var, left.extent.expr, (), start=left.lo.expr))
+    if not loops or any(index.dtype is not INDEX for index in access.node.indices):
+        return access
+    context = replace(context, loops=(*context.loops, *loops), values=values)
+    indices = tuple(linear(context.resolve(index)).without_units() for index in access.node.indices)
+    return replace(access, indices=indices, context=context)
 
 
 def direction(interval: Interval, var: Var, given: Sequence[Expr]) -> int:

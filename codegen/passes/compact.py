@@ -10,6 +10,7 @@ from tir.analysis.answers import PROVED
 from tir.analysis.bounds import holds, upper_bound
 from tir.analysis.regions import Interval, bounding_box
 from tir.analysis.sources import self_contained
+from tir.analysis.windows import greatest
 from tir.codegen.passes.checks import without_checks
 from tir.codegen.passes.nests import full_extent
 from tir.codegen.target import Target
@@ -122,4 +123,8 @@ def _largest(extent: Linear, outer: Sequence[For]) -> Linear:
         full = full_extent(For(Var("tile"), extent.expr, ()))
         if full and holds(at_least_zero(-extent + full[0]), quick=True):
             return constant(full[0])
-    return upper_bound(extent, outer)
+    bound = upper_bound(extent, outer)
+    # Where both ends move, as with clamped or divided indices, bounding each by itself is far too loose.
+    if sum(any(loop.var in atom.vars for loop in outer) for atom in extent.terms) > 1:
+        return bound if (most := greatest(extent, (), 1, min(bound.hi, 4096))) is None else constant(most)
+    return bound

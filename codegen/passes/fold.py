@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from math import prod
 from typing import cast
 
@@ -16,21 +17,22 @@ from tir.analysis.answers import PROVED
 from tir.analysis.bounds import holds
 from tir.analysis.regions import Interval, bounding_box
 from tir.analysis.sources import self_contained
-from tir.analysis.windows import live_span, span_behind, stepped
+from tir.analysis.windows import greatest, live_span, span_behind, stepped
 from tir.codegen.passes.checks import without_checks
 from tir.codegen.passes.compact import fitted
 from tir.codegen.passes.narrow import find_loop, with_loop
 from tir.codegen.passes.nests import with_body
 from tir.codegen.passes.rebuild import guarded
 from tir.ir import build
-from tir.ir.expr import ZERO, Buffer, Const, Expr, Load
-from tir.ir.index import Linear, at_least_zero
+from tir.ir.expr import TRUE, ZERO, Buffer, Const, Expr, Load
+from tir.ir.index import Linear, at_least_zero, linear, simplify
 from tir.ir.stmt import Allocate, Block, Body, For, Func, LoopKind, Stmt, Store, loop_var
 from tir.ir.visit import allocated_buffers, loaded_buffers, reallocate, redirect, stored_buffers, transform
 
 _LARGEST_WINDOW = 1 << 16
 _MOST_MOVES = 64  # In one step, unless registers were asked for or the step computes as many.
 _MOST_REGISTERS = 1024
+_MOST_STEPS = 4  # Of different lengths, each of which has its own moves.
 
 
 @dataclass(frozen=True)
@@ -98,9 +100,9 @@ def _fold(func: Func, window: Window) -> Func:
     fits = [fitted(dim, side, loops[:depth], known) for dim, side in zip(buffer.dims, box)]
     origins, dims = [origin for origin, _ in fits], [size for _, size in fits]
     cyclic: set[int] = set()
-    shift = _shift(window, group, dims)
+    shift = _shift(window, group, dims, loops[depth:shared])
     if shift:
-        front, size = shift
+        front, size = shift.front, shift.size
         origins[front.dim] = (front.at - (size - 1) if front.sign > 0 else -front.at).expr
         dims[front.dim] = Const(size)
         window.note(f"dimension {front.dim} is a window of {size}, whose values move along")
@@ -119,8 +121,8 @@ def _fold(func: Func, window: Window) -> Func:
     func = with_loop(_undeclared(func, buffer), loops[depth].var, (Allocate(new), find_loop(func, loops[depth].var)))
     func = with_body(func, redirect(func.root.body, buffer, new, indices))
     if shift:
-        loop = find_loop(func, loops[shift[0].depth].var)
-        func = with_loop(func, loop.var, (replace(loop, body=_moves(new, shift[0], loop) + loop.body),))
+        loop = find_loop(func, loops[shift.front.depth].var)
+        func = with_loop(func, loop.var, (replace(loop, body=_moves(new, shift) + loop.body),))
     return func
 
 
@@ -151,25 +153,65 @@ def _cycle(window: Window, group: list[Access], dim: int, depths: range, extent:
     return None
 
 
-def _step(front: Front, loop: For) -> Linear:
-    return front.at - stepped(front.at, loop.var, -1)
+@dataclass(frozen=True)
+class _Shift:
+    """A window of `size` that ends at `front`. It moves by one of `steps` where that one's condition holds."""
+
+    front: Front
+    size: int
+    steps: dict[int, Expr]
 
 
-def _shift(window: Window, group: list[Access], dims: list[Expr]) -> tuple[Front, int] | None:
-    """The front to which the indices are made relative, and the window behind it, if the values are to move."""
+def _shift(window: Window, group: list[Access], dims: list[Expr], loops: Sequence[For]) -> _Shift | None:
+    """How the values move along as `loops` run, if that is how the buffer is best folded."""
     front = window.fronts[-1] if window.fronts else None
-    if front and len(window.depths) == 1 and (window.in_registers or _is_innermost(group, front.dim)):
-        loop = group[0].loops[front.depth]
-        step = _step(front, loop)
+    if front and front.depth < shared_depth(*group) and (window.in_registers or _is_innermost(group, front.dim)):
+        loops = [loop for loop in loops if loop in group[0].loops[: front.depth + 1]]
         rows = prod(dim.hi for number, dim in enumerate(dims) if number != front.dim)
-        size = span_behind(group, front.dim, front.at, front.sign, min(dims[front.dim].hi, _LARGEST_WINDOW))
-        if size and holds(at_least_zero(step), [build.lt(loop.start, loop.var)]):
-            moves = rows * (size - max(step.lo, 0))
-            if moves <= (_MOST_REGISTERS if window.in_registers else max(_MOST_MOVES, rows * step.lo)):
-                return front, size
+        limit = min(dims[front.dim].hi, _LARGEST_WINDOW)
+        size = span_behind(group, front.dim, front.at, front.sign, limit)
+        if size and (steps := _steps(front, loops, size)) is not None:
+            least = min(steps, default=0)
+            if rows * (size - least) <= (_MOST_REGISTERS if window.in_registers else max(_MOST_MOVES, rows * least)):
+                return _Shift(front, size, steps)
     if window.in_registers:
-        window.note("it is not in registers, which need a small window that advances along one loop")
+        window.note("it is not in registers, which need a small window that advances in steady steps")
     return None
+
+
+def _advance(front: Front, loops: Sequence[For]) -> tuple[Linear, Expr] | None:
+    """How far the front has come since the last iteration of a nest, and the condition that there was one.
+
+    None unless that is proved never to be backwards.
+    """
+    if any(inner not in outer.body or inner.extent.lo < 1 for outer, inner in pairwise(loops)):
+        return None
+    step: Expr | None = None
+    for depth, loop in enumerate(loops):
+        last = front.at
+        for inner in reversed(loops[depth + 1 :]):
+            last = last.substitute({inner.var: build.sub(inner.end, 1)})
+        if loop.var.lo != loop.var.hi:
+            moved = (front.at - stepped(last, loop.var, -1)).expr
+            step = moved if step is None else build.select(build.lt(loop.start, loop.var), moved, step)
+    step = step or ZERO
+    later = build.any_of(build.lt(loop.start, loop.var) for loop in loops)
+    within = [part for loop in loops for part in (build.le(loop.start, loop.var), build.lt(loop.var, loop.end))]
+    known = simplify(build.all_of([later, *within]))
+    return (linear(step), known) if holds(build.le(0, step), build.conjuncts(known)) else None
+
+
+def _steps(front: Front, loops: Sequence[For], size: int) -> dict[int, Expr] | None:
+    """The steps after which some value survives. None if there are too many kinds."""
+    if not (advance := _advance(front, loops)):
+        return None
+    step, known = advance
+    given = build.conjuncts(known)
+    most = greatest(step, given, 0, _LARGEST_WINDOW)
+    if most is not None and holds(at_least_zero(step - most), given):
+        return {most: TRUE} if most else {}  # Moving unwritten values in the first iteration does no harm.
+    lengths = range(1, size if most is None else min(size, most + 1))
+    return {n: build.eq(step.expr, n) for n in lengths} if len(lengths) <= _MOST_STEPS else None
 
 
 def _is_innermost(group: list[Access], dim: int) -> bool:
@@ -178,21 +220,17 @@ def _is_innermost(group: list[Access], dim: int) -> bool:
     return any(not access.indices[dim].vars.isdisjoint(last) for access, last in lasts)
 
 
-def _moves(buffer: Buffer, front: Front, loop: For) -> Body:
+def _moves(buffer: Buffer, shift: _Shift) -> Body:
     """Moves the values that survive a step to their new slots, the hindmost first."""
-    step, size = _step(front, loop), buffer.dims[front.dim].lo
-    extents = list(buffer.dims)
-    if step.terms:  # The formula need not hold before the first iteration, where nothing has to move.
-        later = build.lt(loop.start, loop.var)
-        extents[front.dim] = build.select(build.all_of([later, at_least_zero(step - 1)]), (-step + size).expr, ZERO)
-        extents[front.dim] = build.minimum(extents[front.dim], size - 1)
-    else:
-        extents[front.dim] = Const(max(size - step.const, 0) if step.const > 0 else 0)
-    slots = [loop_var("slot", extent) for extent in extents]
-    to: list[Expr] = list(slots)
-    to[front.dim] = slots[front.dim] if front.sign > 0 else build.sub(size - 1, slots[front.dim])
-    source = [build.add(i, (step * front.sign).expr) if dim == front.dim else i for dim, i in enumerate(to)]
-    body: Body = (Store(buffer, tuple(to), Load(buffer, tuple(source))),)
-    for var, extent in zip(slots[::-1], extents[::-1]):
-        body = guarded(build.lt(0, extent.hi), (For(var, extent, body, LoopKind.UNROLLED),))
-    return body
+    along, sign = shift.front.dim, shift.front.sign
+    moves: list[Stmt] = []
+    for step, condition in shift.steps.items():
+        extents = [Const(shift.size - step) if dim == along else extent for dim, extent in enumerate(buffer.dims)]
+        slots = [loop_var("slot", extent) for extent in extents]
+        to = [build.sub(shift.size - 1, var) if dim == along and sign < 0 else var for dim, var in enumerate(slots)]
+        source = [build.add(index, step * sign) if dim == along else index for dim, index in enumerate(to)]
+        body: Body = (Store(buffer, tuple(to), Load(buffer, tuple(source))),)
+        for var, extent in zip(slots[::-1], extents[::-1]):
+            body = (For(var, extent, body, LoopKind.UNROLLED),)
+        moves += guarded(condition, body) if step < shift.size else ()
+    return tuple(moves)

@@ -1,4 +1,4 @@
-"""The two edits that sliding is made of: starting a loop early, and cutting a stage down to fewer elements."""
+"""The edits that sliding is made of: joining a split loop, starting a loop early, and cutting a stage down."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tir.analysis.accesses import Access
 from tir.analysis.bounds import holds
+from tir.analysis.levels import move_storage_level, stored_blocks
 from tir.analysis.producers import Producer
 from tir.analysis.regions import Interval, span
 from tir.analysis.strides import step
@@ -18,11 +19,13 @@ from tir.ir import build
 from tir.ir.dtype import INDEX
 from tir.ir.expr import ZERO, Buffer, Expr, Op, Var
 from tir.ir.index import Linear, at_least_zero, linear, simplify, slack
-from tir.ir.stmt import Block, BlockId, Body, For, Func, If, Stmt, Store
+from tir.ir.stmt import Block, BlockId, Body, For, Func, If, LoopKind, Stmt, Store, loop_var
 from tir.ir.visit import (
     allocated_buffers,
     children,
+    free_vars,
     map_bodies,
+    map_exprs,
     map_own_exprs,
     own_exprs,
     stored_buffers,
@@ -43,6 +46,35 @@ def with_loop(func: Func, var: Var, new: Body) -> Func:
 
 def _shapes_a_buffer(loop: For) -> bool:
     return any(loop.var in dim.vars for buffer in allocated_buffers(loop) for dim in buffer.dims)
+
+
+def with_splits_undone(func: Func) -> Func:
+    """Where a window would slide along both halves of a split serial loop, it gets the one loop back."""
+
+    def rule(outer: Stmt) -> Stmt | None:
+        if not isinstance(outer, For) or len(outer.body) > 1 or not isinstance(inner := outer.body[0], For):
+            return None
+        levels = {block.storage.loop for block in stored_blocks(outer) if block.storage}
+        if levels <= {stmt.var for stmt in walk(outer) if isinstance(stmt, For)} or outer.var in levels:
+            return None
+        is_plain = all(loop.kind is LoopKind.SERIAL and loop.start is ZERO for loop in (outer, inner))
+        if (
+            not is_plain
+            or not inner.length
+            or len(inner.body) < 2
+            or _shapes_a_buffer(outer)
+            or _shapes_a_buffer(inner)
+        ):
+            return None
+        extent = (linear(outer.extent) * inner.length).expr
+        var = loop_var(outer.var.name.removesuffix("_0"), extent)
+        rest = {inner.var: (linear(var) - linear(outer.var) * inner.length).expr}
+        body = map_exprs(inner.body, lambda e: simplify(substitute(e, rest)) if inner.var in e.vars else e)
+        if any(outer.var in free_vars(stmt) for stmt in body):
+            return None
+        return For(var, extent, move_storage_level(body, inner.var, var))
+
+    return with_body(func, transform(func.root.body, rule))
 
 
 def started_early(func: Func, var: Var, start: Expr, blocks: Collection[BlockId]) -> Func:
@@ -146,8 +178,11 @@ def _with_shorter_loop(
     var = Var(loop.var.name, INDEX, 0, most - 1)
     value = side.lo + linear(var) - index.partition({loop.var})[1]
     limits = [case for part in span(loop.start, loop.extent).conditions(value) for case in _cases(part)]
-    inside = build.all_of(c for c in limits if not holds(c, [build.lt(var, side.extent.expr)], quick=True))
-    body = guarded(inside, substitute_in(loop.body, {loop.var: value.expr}))
+    limits = list(dict.fromkeys(limits))
+    for limit in limits[:]:
+        if holds(limit, [build.lt(var, side.extent.expr), *(c for c in limits if c is not limit)], quick=True):
+            limits.remove(limit)
+    body = guarded(build.all_of(limits), substitute_in(loop.body, {loop.var: value.expr}))
     return with_loop(func, loop.var, (replace(loop, var=var, start=ZERO, extent=side.extent.expr, body=body),))
 
 

@@ -9,6 +9,7 @@ Boxes only suggest the conditions. One is used when the engine has proved it, an
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 
 from tir.analysis.accesses import Access, accesses
@@ -28,11 +29,12 @@ from tir.analysis.windows import (
     restricted,
     sharpened,
     stepped,
+    unclamped,
     written_before,
 )
 from tir.codegen.passes.checks import without_checks
 from tir.codegen.passes.fold import Front, Window, folded
-from tir.codegen.passes.narrow import narrowed_stage, started_early
+from tir.codegen.passes.narrow import narrowed_stage, started_early, with_splits_undone
 from tir.codegen.passes.nests import with_body
 from tir.codegen.target import Target
 from tir.ir import build
@@ -42,6 +44,7 @@ from tir.ir.stmt import Block, Func, cached_fact
 from tir.ir.visit import transform
 
 _LONGEST_WARM_UP = 1024
+_LARGEST_TEST = 200  # Nodes. A longer one would cost more than most stages.
 _SHORT_PERIOD = 8  # Up to this, an iteration looks back at each earlier one of the period.
 
 
@@ -54,7 +57,7 @@ def slid(func: Func) -> tuple[Func, list[Window]]:
     """The function with its storage levels carried out, and what became of each buffer that has one."""
     if not stored_blocks(func.root):
         return func, []
-    slider = _Slider(func)
+    slider = _Slider(with_splits_undone(func))
     for depth in range(max([window.compute_depth for window in slider.windows.values()], default=0)):
         slider.slide_at(depth)
     windows = list(slider.windows.values())
@@ -87,6 +90,19 @@ def _oriented(interval: Interval, sign: int) -> Interval:
 
 def _moving(box: list[Interval], var: Var) -> dict[int, Interval]:
     return {dim: side for dim, side in enumerate(box) if var in side.lo.vars | side.hi.vars}
+
+
+def _proved_sides(model: list[Access], users: list[Access], depth: int) -> dict[int, Interval]:
+    """The sides that move, of a box like that of `model` that holds all `users` in each iteration of their loop."""
+    var, sides = model[0].loops[depth].var, {}
+    for dim, side in _moving(likely_box(model, depth + 1), var).items():
+        even = unclamped(side, var)
+        options = [even, Interval(even.lo, side.hi), Interval(side.lo, even.hi), side]
+        for option in dict.fromkeys(options):
+            if all(holds(_within({dim: option}, user), user.guards) for user in users):
+                sides[dim] = option
+                break
+    return sides
 
 
 class _Slider:
@@ -171,15 +187,13 @@ class _Slider:
         sign = direction(side, loop.var, earlier(write, depth, 1).guards)
         if not sign or not write.indices[dim].vars.isdisjoint(inner):  # An inner loop warms up in smaller steps.
             return 0
-        side = _oriented(side, sign)
+        rear, front = _oriented(side, sign).lo, _oriented(unclamped(side, loop.var), sign).hi
 
         def is_behind(steps: int) -> bool:
-            gap = side.lo - stepped(side.hi, loop.var, -steps - 1) - 1
+            gap = rear - stepped(front, loop.var, -steps - 1) - 1
             return holds(at_least_zero(gap.substitute({loop.var: loop.start})), write.guards, quick=True)
 
-        if not is_behind(_LONGEST_WARM_UP):
-            return 0
-        return next(steps for steps in range(_LONGEST_WARM_UP + 1) if is_behind(steps))
+        return bisect_left(range(_LONGEST_WARM_UP), True, key=is_behind) % _LONGEST_WARM_UP
 
     def _restart(self, stage: Producer, write: Access, depth: int) -> Expr:
         """When the loop at `depth` starts on an empty window: not where an outer one moves the same dimension."""
@@ -192,15 +206,11 @@ class _Slider:
         var = write.loops[depth].var
         started = build.le(first, var)
         uses = [use for use in stage.uses(without_checks(self.func)) if use.under(var)]
-        if uses and self._private_depth(stage) > depth:
-            sides = _moving(likely_box(uses, depth + 1), var)
-            if sides and all(holds(_within(sides, use), use.guards) for use in uses):
-                return _Kept(write, sides)
+        if uses and self._private_depth(stage) > depth and (sides := _proved_sides(uses, uses, depth)):
+            return _Kept(write, sides)
         # Something else needs the values too, so the stage may lose only instances of the warm-up.
-        sides = _moving(likely_box([write], depth + 1, started), var)
         users = [restricted(write, started), *[restricted(use, build.negate(started)) for use in uses]]
-        proved = all(FALSE in user.guards or holds(_within(sides, user), user.guards) for user in users)
-        return _Kept(write, sides if proved else {})
+        return _Kept(write, _proved_sides(users[:1], [user for user in users if FALSE not in user.guards], depth))
 
     def _wanted(self, stage: Producer, depth: int) -> Expr:
         """A condition on the loops around a stage without which nothing reads what it computes."""
@@ -242,7 +252,11 @@ class _Slider:
             return True
         element = list(map(linear, kept.element))
         old = [touches(earlier(write, depth, distance), depth + 1, element) for distance in distances]
-        kept.conditions += [build.negate(simplify(condition)) for condition in old]
+        tests = [test for each in old if (test := build.negate(simplify(each))).nodes <= _LARGEST_TEST]
+        if all(test is TRUE for test in tests):
+            self._note(stage, f"it does not slide along loop {loop.var.name}, since no simple test tells what is new")
+            return False
+        kept.conditions += tests
         why = "several dimensions move" if len(moving) > 1 else "its box does not advance steadily"
         self._note(stage, f"along loop {loop.var.name} {why}, so each element is tested for being new")
         return True

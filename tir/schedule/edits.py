@@ -84,18 +84,6 @@ def _bounds_ignore(loop: For, condition: Expr) -> bool:
     return all(var.lo >= 1 for var in loop.end.vars & condition.vars)
 
 
-def move_storage_level(body: Body, old: Var, new: Var) -> Body:
-    if not any(block.storage for block in child_blocks(body)):
-        return body
-
-    def rule(stmt: Stmt) -> Stmt | None:
-        if isinstance(stmt, Block) and stmt.storage and stmt.storage.loop is old:
-            return replace(stmt, storage=replace(stmt.storage, loop=new))
-        return None
-
-    return transform(body, rule)
-
-
 def with_allocation(func: Func, scope: BlockId, *buffers: Buffer) -> Func:
     site = find_block(func, scope)
     return site.replaced(replace(site.node, allocs=(*site.node.allocs, *buffers)))

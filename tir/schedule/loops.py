@@ -8,6 +8,7 @@ from functools import reduce
 
 from tir.analysis.bounds import holds
 from tir.analysis.dependences import reorderable
+from tir.analysis.levels import move_storage_level
 from tir.ir import build
 from tir.ir.dtype import INDEX
 from tir.ir.errors import ScheduleError
@@ -15,7 +16,7 @@ from tir.ir.expr import ONE, TRUE, ZERO, Const, Expr, Var
 from tir.ir.index import linear, simplify, weighted_sum
 from tir.ir.limits import MAX_SIZE
 from tir.ir.stmt import For, Func, loop_var
-from tir.schedule.edits import guard, move_storage_level, nest, rebind, require_room
+from tir.schedule.edits import guard, nest, rebind, require_room
 from tir.schedule.refusal import listed, require, whole_number
 from tir.schedule.site import Site, describe, find, find_loop
 from tir.schedule.step import BlockRef, IntRef, LoopRef

@@ -10,6 +10,7 @@ from itertools import islice
 from tir.analysis.accesses import Access, Context, accesses_in
 from tir.analysis.answers import PROVED, Answer, all_proved
 from tir.analysis.dependences import stays_before
+from tir.analysis.levels import move_storage_level
 from tir.analysis.stages import settled
 from tir.ir import build
 from tir.ir.errors import ScheduleError
@@ -17,7 +18,7 @@ from tir.ir.expr import Buffer, Expr
 from tir.ir.index import linear, simplify
 from tir.ir.stmt import Allocate, Block, Check, For, Func, If, Let, Stmt, loop_var
 from tir.ir.visit import loaded_buffers, stored_buffers
-from tir.schedule.edits import guard, move_storage_level, rebind
+from tir.schedule.edits import guard, rebind
 from tir.schedule.refusal import require
 from tir.schedule.site import Site, Successor, describe
 
