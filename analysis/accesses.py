@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from tir.ir import build
 from tir.ir.dtype import INDEX
-from tir.ir.expr import FALSE, Apply, Buffer, Const, Expr, Load, Op, Var
+from tir.ir.expr import FALSE, TRUE, Apply, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import Linear, linear, simplify
 from tir.ir.stmt import AxisKind, Block, Check, For, Func, If, Let, Stmt, Store, cached_fact
 from tir.ir.visit import children, loaded_buffers, own_exprs, rewrite, stored_buffers, substitute
@@ -54,13 +55,19 @@ class Context:
         return inner.assuming(build.le(start, var), build.lt(var, loop.end))
 
     def in_block(self, block: Block) -> Context:
-        outer = self.assuming(block.predicate)
+        outer = self if block.predicate is TRUE else self.assuming(block.predicate)
         values = {**self.values, **{axis.var: self.resolve(axis.binding) for axis in block.axes}}
         return Context(self.loops, (*self.blocks, block), outer.guards, values, outer.certain, self.in_init)
 
     def in_init_of(self, block: Block) -> Context:
         """From the context inside `block`."""
-        first = self.assuming(*[build.eq(axis.var, axis.start) for axis in block.axes_of(AxisKind.REDUCE)])
+        # Steps that leave a block as it is meet it again and again, under the same guards and values.
+        given = self.guards, self.values, self.certain
+        known, first = block.facts.get(Context.in_init_of, (None, self))
+        if known != given:
+            first = Context((), (), *given)
+            first = first.assuming(*[build.eq(axis.var, axis.start) for axis in block.axes_of(AxisKind.REDUCE)])
+            block.facts[Context.in_init_of] = given, first
         return Context(self.loops, self.blocks, first.guards, self.values, first.certain, True)
 
     def after(self, stmt: Stmt) -> Context:
@@ -249,10 +256,15 @@ def _certain_stores(stmt: Stmt) -> list[Store]:
     return [s for inner in stmt.body for s in _certain_stores(inner) if (s.buffer, s.indices) in other]
 
 
+@lru_cache(maxsize=1024)
+def _without_units(index: Expr) -> Linear:
+    return linear(index).without_units()
+
+
 def _index(expr: Expr) -> Linear:
     """A vector of indices counts as data: any one value in its range."""
     if expr.dtype is INDEX:
-        return linear(expr).without_units()
+        return _without_units(expr)
     if build.is_op(expr, Op.RAMP):
         return _index(build.add(expr.args[0], build.mul(expr.args[1], Datum("lane", INDEX, 0, expr.dtype.lanes - 1))))
     return _index(expr.args[0] if build.is_op(expr, Op.BROADCAST) else Datum("lane", INDEX, expr.lo, expr.hi))

@@ -7,6 +7,7 @@ settles most Order questions; its value is the iteration that wrote an element, 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 
 from tir.ir import build
 from tir.ir.dtype import INDEX
@@ -158,4 +159,9 @@ class Inverse:
 
 def determined(forms: Sequence[Linear], unknowns: Collection[Var], guards: Sequence[Expr] = ()) -> Collection[Var]:
     """The unknowns that agree in any two iterations that meet `guards` and give `forms` the same values."""
+    return _determined(tuple(forms), tuple(unknowns), tuple(guards))
+
+
+@lru_cache(maxsize=256)  # Steps that only mark or move loops ask the same again.
+def _determined(forms: tuple[Linear, ...], unknowns: tuple[Var, ...], guards: tuple[Expr, ...]) -> Collection[Var]:
     return Inverse(forms, [constant(0)] * len(forms), unknowns, guards).solved.keys()

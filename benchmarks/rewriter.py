@@ -48,6 +48,8 @@ def imports(times, records):
         for operation, code in system.imports.items():
             timed = f"import time; started = time.perf_counter(); {code}; print(time.perf_counter() - started)"
             times[operation, system.name].append(float(subprocess.check_output([sys.executable, "-c", timed])))
+    for operation in Tir.imports:
+        times[operation, Tvm.name] = times["import", Tvm.name]
 
 
 def pipeline(times, records):

@@ -46,7 +46,7 @@ class Tir:
 
 class Tvm:
     name = "TVM"
-    imports = dict.fromkeys(Tir.imports, "import tvm")
+    imports = {"import": "import tvm"}  # noqa: RUF012
 
     def __init__(self):
         import tvm

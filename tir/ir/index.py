@@ -8,6 +8,7 @@ A variable with one value stays a term: TVM's traces depend on which unit loops 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from math import gcd
 
 from tir.ir import build
@@ -356,6 +357,11 @@ def simplify(expr: Expr) -> Expr:
     """Puts each index and each comparison of indices in normal form. Arithmetic on data is left alone."""
     if expr.dtype is INDEX and not expr.has_load:
         return linear(expr).expr
+    return _simplified(expr)
+
+
+@lru_cache(maxsize=256)  # Each walk of a nest meets the same guards.
+def _simplified(expr: Expr) -> Expr:
     return rewrite(expr, _simplified_node, lambda e: e.args)
 
 
