@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple, TypeAlias
 
@@ -35,7 +36,7 @@ class Form(NamedTuple):
     loose: tuple[int, ...] = ()
 
     def step(self, axis: int) -> float:
-        return next((c for a, c in self.terms if a == axis), 0)
+        return dict(self.terms).get(axis, 0)
 
     def uses(self, axis: int) -> bool:
         return axis in self.loose or self.step(axis) != 0
@@ -116,8 +117,16 @@ def united(a: Uses, b: Uses) -> Uses:
     return {pattern: a.get(pattern, frozenset()) | b.get(pattern, frozenset()) for pattern in a | b}
 
 
+@lru_cache(4096)
+def axes_in(pattern: Pattern) -> frozenset[int]:
+    return frozenset(axis for form in pattern for axis in (*form.loose, *dict(form.terms)))
+
+
 def distinct(pattern: Pattern, offsets: frozenset[Offsets], unrolled: Iterable[tuple[int, int, int]]) -> int:
     """How many different accesses there are once each (axis, copies, step) is unrolled."""
+    if len(offsets) == 1 and all([len(form.terms) < 2 for form in pattern]):
+        used = axes_in(pattern)
+        return prod([copies for axis, copies, _ in unrolled if axis in used])
     factor = 1
     for axis, copies, step in unrolled:
         if any(axis in form.loose for form in pattern):

@@ -62,7 +62,7 @@ class Search:
         self._costs = Costs(featurizer, chosen.cost_model(), self._allows)
         self._moves = Moves(featurizer, chosen.subtiling, chosen.memory_limit is not None)
         self._is_long = len(self._pipeline.stages) > _LONG_PIPELINE
-        size = chosen.beam_size or (3 if self._is_long else 6)
+        size = chosen.beam_size or (2 if self._is_long else 6)
         self._beam = Beam(self._costs, self._moves, size, Random(chosen.seed), chosen.dropout, deadline)
         if chosen.interactive:
             self._beam.choose = chooser(self._pipeline, chosen.interactive if callable(chosen.interactive) else ask)
@@ -132,9 +132,10 @@ class Search:
             states = beam.search(passes)
             if chosen.dropout < 100 or beam.choose:  # A descent would undo what chance or the user chose.
                 return states
+            rounds = 2 if self._is_long else 4
             starts = {structural_hash(state.layout, 1): state for state in reversed(states)}
             firsts = sorted(starts.values(), key=lambda state: state.cost)[: 1 if self._is_long else _DESCENTS]
-            return sorted(map(beam.descend, firsts), key=lambda state: state.cost)
+            return sorted([beam.descend(state, rounds) for state in firsts], key=lambda state: state.cost)
 
     def _ranked(self) -> list[State]:
         """The best of each structure comes before the second best of any that is not far cheaper."""

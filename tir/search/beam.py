@@ -22,7 +22,7 @@ _UNBLESSED = 10
 _NEAR_BEST = 1.2
 _LEAST_GAIN = 0.999
 _COST_OF_PART = 0.012
-_ROUNDS = 4
+_REACH = 10  # A change makes the descent look again at so many stages on each side.
 _COST_OF_EXCESS = 1e6  # For each byte over the memory limit. Pruning instead could empty the beam.
 
 
@@ -153,7 +153,7 @@ class Beam:
             ranked.append((child.cost * (seen[structure] + _UNBLESSED * unblessed), child))
         return [child for _, child in sorted(ranked, key=lambda pair: pair[0])[: self.size]]
 
-    def descend(self, state: State, rounds: int = _ROUNDS) -> State:
+    def descend(self, state: State, rounds: int) -> State:
         """Changes one choice at a time while that helps. The beam made each before it knew the later ones."""
         settled: set[int] = set()
         for _ in range(rounds):
@@ -163,5 +163,6 @@ class Beam:
                 settled.add(number)
                 better = self.costs.states(self.moves.neighbours(state.layout, number))[:1]
                 if better and better[0].cost < _LEAST_GAIN * state.cost:
-                    state, settled = better[0], set()
+                    state = better[0]
+                    settled = {other for other in settled if abs(other - number) > _REACH}
         return state

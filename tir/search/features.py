@@ -11,7 +11,8 @@ from typing import NamedTuple
 from tir.codegen.target import Target
 from tir.search.accesses import Array
 from tir.search.formulas import Formula
-from tir.search.kernels import Kernels, Tile, Work, as_lowered, inner_cuts
+from tir.search.instructions import Tile, Work
+from tir.search.kernels import Kernels, as_lowered, inner_cuts
 from tir.search.pipeline import Pipeline
 from tir.search.plans import INLINE, Cut, Decision, Home, Loop, Nest, Plan, place, shared_loops
 from tir.search.traffic import Footprints

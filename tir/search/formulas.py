@@ -37,15 +37,17 @@ class Formula:
         (array,) = producer.writes
         calls, sites = self.mentions[array], self.reads[array]
         nodes = self.nodes + calls * producer.nodes
-        if nodes > _MOST_NODES and calls > 1 or nodes > 4 * _MOST_NODES:
+        if not producer.copies and nodes > _MOST_NODES * (1 if calls > 1 else 4):
             return None
         reads = {other: uses for other, uses in self.reads.items() if other is not array}
         mentions = self.mentions.copy()
         for source, uses in producer.reads.items():
             reads[source] = united(reads.get(source, {}), composed(uses, sites, producer.dim_of))
             mentions[source] += calls * producer.mentions[source]
+        if producer.copies:
+            return Formula(self.stage, reads, mentions, self.nodes, self.inlined)
         if sum(len(offsets) for uses in reads.values() for offsets in uses.values()) >= _MOST_LOADS:
-            return None if producer.block else Formula(self.stage, reads, mentions, nodes, self.inlined)
+            return None
         return Formula(self.stage, reads, mentions, nodes, (*self.inlined, (producer, sites)))
 
     def runs_on(self, axis: int, length: int) -> int | None:

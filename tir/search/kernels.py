@@ -1,73 +1,21 @@
-"""The innermost loops of a stage: its register tile, and the instructions that they run."""
+"""The innermost loops of a stage: the register tiles that suit it, and how often each instruction then runs."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from math import prod
-from typing import NamedTuple
 
 from tir.codegen.target import Target
-from tir.search.accesses import Array, Extents, Offsets, Pattern, distinct
+from tir.search.accesses import Array, Extents
 from tir.search.formulas import Formula
+from tir.search.instructions import Tile, Work, counted
 from tir.search.pipeline import Stage
 from tir.search.plans import SCALAR, Cut
 
 _IN_FLIGHT = 8  # The updates that must be independent to keep two units with a latency of four cycles busy.
 _UNROLLED_TERMS = 7
 _LARGEST_JAM = 800
-_LINE = 64
-
-
-class Tile(NamedTuple):
-    """What one step of the innermost loop does: `vectors` along the vector axis, for each of some rows."""
-
-    vector: int
-    lanes: int
-    vectors: int = 1  # 0 for a reduction that sweeps whole rows of accumulators in memory.
-    rows: tuple[Cut, ...] = ()
-    factored: int = 0  # The partial results of each element, where a step makes them and not lowering.
-
-    @property
-    def width(self) -> int:
-        return self.factored or self.vectors * self.lanes
-
-    @property
-    def height(self) -> int:
-        return prod([size for _, size in self.rows])
-
-
-class Work(NamedTuple):
-    """Instructions and events."""
-
-    multiplies: float = 0  # With an addition or without. Some processors have separate units for them.
-    arithmetic: float = 0
-    guards: float = 0
-    shuffles: float = 0
-    stalls: float = 0
-    loads: float = 0
-    split_loads: float = 0  # Those that cross a cache line.
-    stores: float = 0
-    gathers: float = 0  # Elements moved one at a time.
-    steps: float = 0
-    entries: float = 0  # Starts of the innermost loop.
-    tails: float = 0
-    joins: float = 0  # Of partial sums.
-
-    @property
-    def operations(self) -> float:
-        return self.multiplies + self.arithmetic
-
-    @property
-    def jam_cost(self) -> float:
-        return self.operations + 4 * self.loads + 2 * self.stores
-
-    @property
-    def slots(self) -> float:
-        """A rough total, for ranking tiles."""
-        alu = self.operations + self.guards / 4 + self.shuffles + self.stalls
-        memory = self.loads + self.split_loads + 2 * self.stores + 2 * self.gathers
-        return max(alu, memory) + min(alu, memory) / 4 + self.steps / 2 + 6 * self.entries + 24 * self.joins
 
 
 def inner_cuts(stage: Stage, tile: Tile, extents: Extents, columns_first: bool) -> list[Cut]:
@@ -226,87 +174,5 @@ class Kernels:
         """What each iteration of the innermost loop runs, and what runs once around it."""
         key = (formula, tile, terms, *lasts.values())
         if key not in self._steps:
-            self._steps[key] = _Step(formula, tile, terms, self.target).counted(lasts)
+            self._steps[key] = counted(formula, tile, terms, lasts)
         return self._steps[key]
-
-
-class _Step:
-    def __init__(self, formula: Formula, tile: Tile, terms: int, target: Target) -> None:
-        self.formula, self.tile, self.target = formula, tile, target
-        stage = formula.stage
-        self.in_registers = bool(stage.serial) and tile.vector != SCALAR and tile.vectors > 0
-        copies = [*[(axis, size, 1) for axis, size in tile.rows], (tile.vector, tile.vectors, tile.lanes)]
-        copies += [(axis, terms, 1) for axis in stage.serial[-1:]]
-        self.unrolled = [copy for copy in copies if copy[1] > 1]
-        self.each, self.once = dict.fromkeys(Work._fields, 0.0), dict.fromkeys(Work._fields, 0.0)
-
-    def counted(self, lasts: Mapping[Array, int | None]) -> tuple[Work, Work]:
-        formula, stage = self.formula, self.formula.stage
-        points = prod(copies for _, copies, _ in self.unrolled)
-        self.each["steps"] = 1
-        self._compute(self.each, stage, points)
-        for producer, sites in formula.inlined:
-            for pattern, offsets in sites.items():
-                self._compute(self._where(pattern), producer, distinct(pattern, offsets, self.unrolled))
-        for array, uses in formula.reads.items():
-            for pattern, offsets in uses.items():
-                self._move(self._where(pattern), "loads", array, pattern, offsets, lasts.get(array))
-        for array, uses in stage.writes.items():
-            for pattern, offsets in uses.items():
-                counts = self.once if self.in_registers else self.each
-                for kind in ("stores", "loads")[: 1 + bool(stage.serial and not self.in_registers)]:
-                    self._move(counts, kind, array, pattern, offsets, lasts.get(array))
-        return Work(**self.each), Work(**self.once)
-
-    def _compute(self, counts: dict[str, float], stage: Stage, points: int) -> None:
-        counts["multiplies"] += stage.multiplies * points
-        counts["arithmetic"] += stage.operations * points
-        counts["guards"] += stage.guards * points
-
-    def _where(self, pattern: Pattern) -> dict[str, float]:
-        """What the innermost loop does not change is hoisted out of it."""
-        stage, vector = self.formula.stage, self.tile.vector
-        moving = stage.serial if self.in_registers and vector not in stage.serial else (vector,)
-        return self.each if vector == SCALAR or any(form.uses(a) for form in pattern for a in moving) else self.once
-
-    def _move(
-        self,
-        counts: dict[str, float],
-        kind: str,
-        array: Array,
-        pattern: Pattern,
-        offsets: frozenset[Offsets],
-        last: int | None,
-    ) -> None:
-        vector, lanes = self.tile.vector, self.tile.lanes
-        count = distinct(pattern, offsets, self.unrolled)
-        counts[kind] += count
-        dims = [dim for dim, form in enumerate(pattern) if form.uses(vector)]
-        if not dims:
-            return
-        last = dims[-1] if last is None else last
-        form = pattern[last]
-        step = form.step(vector)
-        moves = count * lanes * (2 if kind == "stores" else 1)
-        if len(dims) > 1 or (vector in pattern[dims[0]].loose and pattern[dims[0]].spread > 4):
-            counts["gathers"] += moves
-        elif dims != [last]:
-            stride = array.shape[last] if dims[0] == last - 1 else lanes
-            if stride <= 4:
-                counts["shuffles"] += count * (stride - 1) * (2 if kind == "loads" else 4)
-                counts[kind] += count * (stride - 1)
-            elif kind == "loads" and form.terms and self.formula.is_light:
-                counts["shuffles"] += count * lanes.bit_length()
-            else:
-                counts["gathers"] += moves
-        elif abs(step) > 4:
-            counts["gathers"] += moves
-        elif step != 1:
-            counts["shuffles"] += count * max(abs(step) - 1, 1)
-            counts[kind] += count * max(abs(step) - 1, 0)
-        else:
-            width = lanes * array.item_bytes
-            skewed = array.is_parameter and last > 0 and array.shape[last] * array.item_bytes % width
-            origin = 0 if array.is_parameter else min(offset[last] for offset in offsets)
-            shifted = sum((offset[last] - origin) % lanes != 0 for offset in offsets) / len(offsets)
-            counts["split_loads"] += count * (0.9 if skewed or len(form.terms) > 1 else shifted) * width / _LINE

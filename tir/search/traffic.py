@@ -7,9 +7,9 @@ from math import gcd
 from typing import NamedTuple
 
 from tir.search.accesses import Array, Extents, Reach
+from tir.search.instructions import CACHE_LINE
 from tir.search.plans import Cut, Home, Nest
 
-_LINE = 64
 _PAGE = 4096
 
 
@@ -32,13 +32,13 @@ def _footprint(reach: Reach, home: Home, extents: Extents) -> Footprint:
     run, runs, stride, gap, joined = item, 1, item, 0, True
     for dim in (home.last, *[d for d in range(len(touched) - 1, -1, -1) if d != home.last]) if touched else ():
         size, count = home.shape[dim], min(touched[dim], home.shape[dim])
-        if joined or (runs == 1 and stride <= _LINE):
+        if joined or (runs == 1 and stride <= CACHE_LINE):
             run = run + (count - 1) * stride
             joined = count == size or home.is_copy
         elif count > 1:
             runs, gap = runs * count, gap or stride
         stride *= count if home.is_copy else size
-    run = -(-run // _LINE) * _LINE
+    run = -(-run // CACHE_LINE) * CACHE_LINE
     competing = gcd(gap, _PAGE) if gap and reach.array.is_parameter and runs > 8 else 0
     return Footprint(run * runs, runs, max(run, competing) * runs)
 
