@@ -124,7 +124,7 @@ def axes_in(pattern: Pattern) -> frozenset[int]:
 
 def distinct(pattern: Pattern, offsets: frozenset[Offsets], unrolled: Iterable[tuple[int, int, int]]) -> int:
     """How many different accesses there are once each (axis, copies, step) is unrolled."""
-    if len(offsets) == 1 and all([len(form.terms) < 2 for form in pattern]):
+    if len(offsets) == 1 and all(len(form.terms) < 2 for form in pattern):
         used = axes_in(pattern)
         return prod([copies for axis, copies, _ in unrolled if axis in used])
     factor = 1

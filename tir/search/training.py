@@ -43,10 +43,10 @@ def drawn(seed: int) -> tuple[Func, Target]:
 def explored(seed: int) -> list[Candidate]:
     """The best schedule, the best under prices that are wrong at random, and mutations of these."""
     (func, target), rng = drawn(seed), Random(seed)
-    searches = [Search(func, target=target)]
+    searches = [Search(func, target=target, passes=1)]
     if searches[0].best()[0].cost > _SLOWEST:
         return []
-    searches += [Search(func, target=target, model=_distorted(rng), beam_size=2, passes=1) for _ in range(3)]
+    searches += [Search(func, target=target, model=_distorted(rng), beam_size=1) for _ in range(3)]
     found: list[Candidate] = []
     for search in searches:
         (best,) = search.best()
