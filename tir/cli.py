@@ -6,6 +6,7 @@ import argparse
 import io
 import json
 import os
+import re
 import statistics
 import sys
 import tempfile
@@ -39,16 +40,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         return BAD_INPUT
     except KeyboardInterrupt:
         return INTERRUPTED
-    except BrokenPipeError:
+    except OSError as problem:  # A closed pipe or a full disk.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit.
-        return CLOSED_PIPE
+        if isinstance(problem, BrokenPipeError):
+            return CLOSED_PIPE
+        print(f"tir: error: {problem}", file=sys.stderr)
+        return BAD_INPUT
     return int(status or 0)
 
 
 def _options(argv: Sequence[str] | None) -> Options:
     parser = _parser()
     options, others = parser.parse_known_args(argv)  # argparse alone takes no inputs after an option.
-    if others and (not options.takes_inputs or any(other.startswith("--") for other in others)):
+    if others and (not options.takes_inputs or any(re.match(r"-[^\d.]", other) for other in others)):
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     options.inputs += others
     return options
@@ -56,6 +60,7 @@ def _options(argv: Sequence[str] | None) -> Options:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tir", description=tir.__doc__)
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(run: Callable[[Options], object], takes_inputs: bool = False) -> argparse.ArgumentParser:
@@ -64,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("program", metavar="PROGRAM", help="a TVMScript file")
         if takes_inputs:
             about = ".npy files in parameter order, or NAME=FILE.npy or NAME=NUMBER; the rest are random"
-            sub.add_argument("inputs", nargs="*", metavar="INPUT", help=about)
+            sub.add_argument("inputs", nargs="*", default=[], metavar="INPUT", help=about)
         sub.add_argument("--function", metavar="NAME", help="one of several functions in the file")
         source = sub.add_mutually_exclusive_group()
         source.add_argument("--trace", metavar="FILE", help="a trace, in JSON or Python, or a TVM database folder")
@@ -96,6 +101,15 @@ def _parser() -> argparse.ArgumentParser:
     sub = command(explain, takes_inputs=True)
     sub.add_argument("--profile", action="store_true", help="run it, and say where the time goes")
     return parser
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib import metadata  # Slow to import, so not for every command.
+
+        found = next(iter(metadata.distributions(name="tir-rewriter")), None)
+        print(f"tir {found.version if found else '(not installed)'}")
+        parser.exit()
 
 
 def _natural(text: str) -> int:
@@ -188,7 +202,14 @@ def check(options: Options) -> int:
     if sch.steps:
         print(f"proved: each of the {len(sch.steps)} steps keeps the answer")
     if options.against:
-        tir.verify(tir.load(options.against, options.function), sch.func)
+        other = tir.load(options.against, options.function)
+        try:
+            tir.verify(other, sch.func)
+        except tir.ScheduleError as error:
+            if error.counterexample is None:
+                raise
+            print(f"tir: error: {error}", file=sys.stderr)
+            return WRONG_ANSWER
         print(f"proved: it gives the same answer as {options.against}")
         return 0
     arguments = example_arguments(sch.func, _inputs(options, sch.func), options.seed)
@@ -214,12 +235,18 @@ def explain(options: Options) -> None:
 
 
 def _schedule(options: Options) -> Schedule:
+    from tir.analysis.verifier import verify_program
+
     func = tir.load(options.program, options.function)
+    try:
+        verify_program(func)
+    except tir.ProgramError as error:
+        raise tir.ProgramError(f"{options.program}: {error}") from None
     if options.auto:
         return tir.autoschedule(func, **_search_options(options, func))
     sch = tir.Schedule(func, seed=options.seed)
     repairs = []
-    if options.trace:
+    if options.trace is not None:
         trace = tir.Trace.load(options.trace, func)
         try:
             repairs = trace.apply(sch, remove_postproc=options.postproc)
@@ -234,7 +261,8 @@ def _search_options(options: Options, func: Func) -> dict[str, Any]:
     from tir.inputs import example_sizes
 
     given = _inputs(options, func)
-    estimates = {size.name: value for size, value in example_sizes(func, given).items()} if given else None
+    sizes = example_sizes(func, given) if given or options.takes_inputs else {}  # Those that it will run at.
+    estimates = {size.name: value for size, value in sizes.items()} or None
     return {"target": _target(options), "seed": options.seed, "estimates": estimates}
 
 
@@ -294,7 +322,9 @@ def _output(options: Options, text: str) -> None:
 
 def _write(options: Options, path: Path, data: bytes) -> None:
     """Whole or not at all, and never over a file that the command reads."""
-    sources = [options.program, options.trace or "", *options.inputs, *[i.partition("=")[2] for i in options.inputs]]
+    sources = [options.program, *options.inputs, *[text.partition("=")[2] for text in options.inputs]]
+    if options.trace:
+        sources += [options.trace, *Path(options.trace).glob("database_*.json")]
     try:
         if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in sources):
             raise ArgumentError(f"{path} is an input; write the result somewhere else")

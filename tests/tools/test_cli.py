@@ -82,6 +82,16 @@ def test_run_saves_the_result_of_one_call(run):
     assert "A: int32[2] = [6, 1]" in run("run bump.py a.npy by=5 --seconds 0.01")
 
 
+def test_auto_takes_the_sizes_that_it_runs_at(run):
+    assert "kernels agree" in run("check symbolic.py --auto")
+    assert "--size rows=N" in run("emit symbolic.py --auto", status=2)
+
+
+def test_a_database_is_not_written_over(run):
+    shutil.copytree(DATA / "database", "tuned")
+    assert "is an input" in run("apply matmul.py --trace tuned -o tuned/database_workload.json", status=2)
+
+
 def test_check(run):
     assert "kernels agree" in run("check symbolic.py --trace trace.py rows=9")
 
@@ -90,7 +100,7 @@ def test_check_against_another_program(run):
     run("apply matmul.py --trace trace.py -o tiled.py")
     assert "same answer" in run("check tiled.py --against matmul.py")
     Path("other.py").write_text(Path("tiled.py").read_text().replace("T.float32(0.0)", "T.float32(1.0)"))
-    assert "C[" in run("check other.py --against matmul.py", status=2)
+    assert "C[" in run("check other.py --against matmul.py", status=1)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +111,7 @@ def test_check_against_another_program(run):
         ("apply matmul.py --trace matmul.py", "matmul.py:"),
         ("apply matmul.py --trace .", "database_workload.json"),
         ("check matmul.py --trace racy.py", "racy.py: step 4 (parallel): cannot make loop k"),
-        ("check outside.py", "B["),
+        ("apply outside.py", "outside.py: the read of B["),
         ("apply matmul.py --passes nothing", "no pass named"),
         ("emit matmul.py --target z80", "unknown target"),
         ("run matmul.py wide.npy", "float32, not float64"),

@@ -6,8 +6,10 @@ import time
 from pathlib import Path
 
 import pytest
+from support.corpus import WORKLOADS
 from support.kernels import ADD, python_process
 
+HARRIS = (WORKLOADS / "harris.py").read_text()
 HARD_TO_PROVE = """
 def main(A: T.Buffer((10**11,))):
     for i in T.parallel(1000):
@@ -16,7 +18,7 @@ def main(A: T.Buffer((10**11,))):
 """
 # Says when the command first calls the function named, so that the signal comes in the middle of its work.
 COMMAND = """
-import pkgutil, signal, tir.cli, tir.analysis.solver
+import pkgutil, signal, time, tir.cli, tir.analysis.solver
 os.setsid()
 signal.signal(signal.SIGINT, signal.default_int_handler)
 tir.analysis.solver.PROOF_BUDGET *= 1000
@@ -24,6 +26,7 @@ owner, name = pkgutil.resolve_name(sys.argv[1]), sys.argv[2]
 work = getattr(owner, name)
 def announced(*args, **kwargs):
     print("started", flush=True)
+    time.sleep(600 * (name == "states"))  # A search might end before the signal came.
     return work(*args, **kwargs)
 setattr(owner, name, announced)
 sys.exit(tir.cli.main(sys.argv[3:]))
@@ -46,8 +49,9 @@ def processes_in_session(leader):
     [
         (HARD_TO_PROVE, "z3:Solver check", "emit -o out/kernel.c"),
         (ADD, "subprocess:Popen communicate", "run -o out"),
+        (HARRIS, "tir.search.beam:Costs states", "emit --auto -o out/kernel.c"),
     ],
-    ids=["proof", "build"],
+    ids=["proof", "build", "search"],
 )
 def test_ctrl_c(tmp_path, monkeypatch, program, work, command):
     monkeypatch.chdir(tmp_path)

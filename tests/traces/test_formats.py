@@ -207,3 +207,12 @@ def test_diff_shows_what_each_step_changes(sch):
     lines = tir.Trace.parse(LOOPS + "sch.vectorize(l2)").diff(sch.func).splitlines()
     assert lines[2] == "sch.vectorize(loop=l2)"
     assert "  -  for i:64, j:96, k:48" in lines and "  +    vectorized j:96" in lines
+
+
+@pytest.mark.parametrize("pad", [0.1, 10**30, 2])
+def test_a_padding_value_keeps_its_digits(pad):
+    sch = tir.Schedule(tir.parse(MATMUL.replace("float32", "float64")))
+    sch.transform_layout("C", ("write", 0), lambda i, j: (i // 5, j, i % 5), pad_value=pad)
+    for trace in (tir.Trace.parse(str(sch.trace)), tir.Trace.from_json(json.dumps(sch.trace.to_json()))):
+        trace.apply(other := tir.Schedule(sch.original))
+        assert other.func == sch.func

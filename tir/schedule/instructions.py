@@ -7,8 +7,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
+from tir.ir import build
+from tir.ir.dtype import FLOAT32, INT64, dtype_of
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import Buffer, Expr, Var
+from tir.ir.expr import Buffer, Const, Expr, Var
 from tir.ir.printer import identifier
 from tir.ir.stmt import BlockId
 from tir.schedule import schedule as _defines_the_primitives  # noqa: F401
@@ -188,5 +190,13 @@ def written_arguments(step: Step) -> dict[str, object]:
     index_map, pad_value = arguments.get("index_map"), arguments.get("pad_value")
     if isinstance(index_map, IndexMap) and isinstance(pad_value, int | float | Expr):
         variables = tuple(Var(f"i{n}") for n in range(len(index_map.indices)))
-        arguments["pad_value"] = IndexMap(variables, (to_expr(pad_value),))
+        arguments["pad_value"] = IndexMap(variables, (_exactly(pad_value),))
     return arguments
+
+
+def _exactly(number: int | float | Expr) -> Expr:
+    """In TVM's usual type for it, unless that would lose digits."""
+    if isinstance(number, Expr) or (isinstance(number, int) and INT64.lo <= number < 1 << 64):
+        return to_expr(number)
+    narrow = build.const(number, FLOAT32)
+    return narrow if isinstance(narrow, Const) and narrow.value == number else build.const(number, dtype_of("float64"))
