@@ -13,6 +13,7 @@ from tir.codegen.c.names import Names, safe_function_name
 from tir.codegen.c.statements import FIRST_CHECK_STATUS, StatementWriter
 from tir.codegen.c.storage import ALIGNMENT, StoragePlan, magnitude
 from tir.codegen.c.syntax import Binds, Code, c_type, listed
+from tir.codegen.compiler import flags_for
 from tir.codegen.lower import lower
 from tir.codegen.program import Program, function_of, trailing_sizes
 from tir.codegen.target import Target
@@ -87,13 +88,7 @@ class _Kernel:
         ]
         self._body = StatementWriter(self._expressions, names, self._plan)
         self._body.body(func.root.body)
-        self._flags = (
-            "-O2",
-            *target.flags,
-            f"-ffp-contract={'fast' if fma else 'off'}",
-            "-fno-math-errno",
-            "-fopenmp" if self._body.is_parallel else "-fopenmp-simd",
-        )
+        self._flags = flags_for(target, fma, self._body.is_parallel)
 
     def files(self) -> CSource:
         positions = tuple(position for position, param in enumerate(self._parameters) if param in self._sizes)

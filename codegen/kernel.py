@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any, cast
 
@@ -11,7 +11,7 @@ from tir.codegen import arguments
 from tir.codegen.arguments import Array
 from tir.codegen.direct_call import direct_call
 from tir.codegen.library import compiled
-from tir.codegen.program import Program, function_of, original_of, outputs_of, trailing_sizes
+from tir.codegen.program import Program, Snapshot, outputs_of, trailing_sizes
 from tir.codegen.target import Target
 from tir.ir.errors import ArgumentError, ProgramError
 from tir.ir.expr import ZERO, Buffer, Var
@@ -21,15 +21,7 @@ from tir.ir.visit import clone, reallocate, substitute
 
 def build(program: Program, target: Target | None = None, fma: bool = True) -> Kernel:
     """Compiles a function or a schedule, or finds it in the cache. Without `fma`, every product is rounded."""
-    return Kernel(_Snapshot(function_of(program), original_of(program)), target, fma)
-
-
-@dataclass(frozen=True)
-class _Snapshot:
-    """A schedule as it was when it was built."""
-
-    func: Func
-    original: Func
+    return Kernel(Snapshot.of(program), target, fma)
 
 
 class Kernel:
@@ -38,12 +30,12 @@ class Kernel:
     Call it with only its inputs, and it returns the outputs: one array, or a tuple of several.
     """
 
-    def __init__(self, program: _Snapshot, target: Target | None, fma: bool) -> None:
+    def __init__(self, program: Snapshot, target: Target | None, fma: bool) -> None:
         self.func = func = program.func
         self.target = target or Target.host()
         self._program, self._fma = program, fma
         self._library = compiled(program, self.target, fma)
-        self._call_directly = direct_call(func, self._library.run)
+        self._call_directly = direct_call(func, self._library)
         self._sizes_for = lru_cache(256)(lambda shapes, given: arguments.read_sizes(func, dict(shapes), dict(given)))
         self._empty: dict[tuple[Var, ...], Kernel] = {}
 
@@ -53,9 +45,9 @@ class Kernel:
         return self._library.source
 
     def __call__(self, *args: Any) -> Any:
-        if len(args) != len(self.func.params):
-            return self._call_with_inputs(args)
-        return None if self._call_directly(*args) else self._call_through_copies(args)
+        if self._call_directly(args):
+            return None
+        return self._call_through_copies(args) if len(args) == len(self.func.params) else self._call_with_inputs(args)
 
     def _call_through_copies(self, args: Sequence[Any]) -> Any:
         given = dict(zip(self.func.params, args))

@@ -50,22 +50,27 @@ class Library:
         types += [ctypes.c_int64] * len(trailing_sizes(func))
         self.source: str = notes["source"]
         self._handle, self._failures, self._size_positions = handle, notes["failures"], notes["size_positions"]
-        self._workspace = _Workspace() if notes["needs_workspace"] else None
+        self._workspace, self.needs_workspace = _Workspace(), notes["needs_workspace"]
         self._workspace_bytes, entry = handle[f"{_ENTRY}_workspace"], handle[_ENTRY]
         self._workspace_bytes.argtypes = [types[position] for position in self._size_positions]
         self._workspace_bytes.restype = ctypes.c_size_t
         entry.argtypes = [*types, ctypes.c_void_p]
-        self._entry = loader.guarded(entry, self._size_positions) if notes["openmp"] else entry
+        self.entry = loader.guarded(entry, self._size_positions) if notes["openmp"] else entry
 
     def run(self, *values: int | float) -> None:
         """`values` are those of the C entry, but for the workspace."""
-        if workspace := self._workspace:
-            # Asked each time, since it depends on how many threads OpenMP would start now.
-            needed = self._workspace_bytes(*[values[position] for position in self._size_positions])
-            if workspace.size < needed:
-                workspace.grow(needed)
-        if status := self._entry(*values, workspace and workspace.address):
-            raise ArgumentError(self._failures[str(status)])
+        if status := self.entry(*values, self.workspace(*values) if self.needs_workspace else None):
+            raise self.failure(status)
+
+    def workspace(self, *values: int | float) -> int:
+        """The address of this thread's. Its size is asked each time, since it depends on OpenMP's threads."""
+        needed = self._workspace_bytes(*[values[position] for position in self._size_positions])
+        if self._workspace.size < needed:
+            self._workspace.grow(needed)
+        return self._workspace.address
+
+    def failure(self, status: int) -> ArgumentError:
+        return ArgumentError(self._failures[str(status)])
 
 
 def compiled(program: Program, target: Target, fma: bool) -> Library:
@@ -78,23 +83,33 @@ def compiled(program: Program, target: Target, fma: bool) -> Library:
     key = key_of(made_from, vars(target), fma, compiler.identity)
     notes = cache.notes(key)
     if notes is None:
-        c = c or _emitted(program, target, fma)
-        notes = {
-            "source": c.source,
-            "failures": {str(status): message for status, message in c.failures.items()},
-            "size_positions": c.size_positions,
-            "needs_workspace": c.needs_workspace,
-            "openmp": "-fopenmp" in c.flags,
-        }
-        with cache.workshop() as folder:
-            cache.add(key, compiler.shared_library(c.source, c.flags, folder), notes)
+        with cache.workshop() as folder, compiler.warmed_up(target, fma, _is_small(func), folder) as shared_library:
+            c = c or _emitted(program, target, fma)
+            cache.add(key, shared_library(c.source, c.flags), notes := notes_on(c))
     return Library(func, loader.load(cache.path(key), compiler.identity, notes["openmp"]), notes)
+
+
+def notes_on(c: CSource) -> dict[str, Any]:
+    """What a `Library` needs to know of its C, as JSON can keep it."""
+    return {
+        "source": c.source,
+        "failures": {str(status): message for status, message in c.failures.items()},
+        "size_positions": c.size_positions,
+        "needs_workspace": c.needs_workspace,
+        "openmp": "-fopenmp" in c.flags,
+    }
 
 
 def _emitted(program: Program, target: Target, fma: bool) -> CSource:
     from tir.codegen.emit import emit_c  # A cached kernel needs neither lowering nor the solver.
 
     return emit_c(program, _ENTRY, target, fma)
+
+
+def _is_small(func: Func) -> bool:
+    from tir.codegen.passes.effort import has_little_work
+
+    return has_little_work(func)
 
 
 def _has_foreign_passes() -> bool:

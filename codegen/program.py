@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from tir.ir.errors import ProgramError
@@ -30,6 +31,18 @@ def function_of(program: Program) -> Func:
 
 def original_of(program: Program) -> Func:
     return program if isinstance(program, Func) else program.original
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A schedule as it was at one time. It can be pickled."""
+
+    func: Func
+    original: Func
+
+    @staticmethod
+    def of(program: Program) -> Snapshot:
+        return Snapshot(function_of(program), original_of(program))
 
 
 @cached_fact

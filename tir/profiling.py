@@ -17,7 +17,7 @@ from tir.codegen.arguments import as_number
 from tir.codegen.cache import Cache
 from tir.codegen.compiler import Compiler
 from tir.codegen.emit import emit_lowered
-from tir.codegen.library import Library
+from tir.codegen.library import Library, notes_on
 from tir.codegen.program import trailing_sizes
 from tir.codegen.target import Target
 from tir.ir.dtype import INT32
@@ -116,5 +116,4 @@ def _compiled(func: Func, target: Target) -> Library:
     source = re.sub(rf"int32_t \*(restrict )?{_NOTE.name}\b", f"volatile int32_t *{_NOTE.name}", c.source)
     with Cache().workshop() as folder:
         handle = loader.load(compiler.shared_library(source, c.flags, folder), compiler.identity, uses_openmp=False)
-    failures = {str(status): message for status, message in c.failures.items()}
-    return Library(func, handle, {**vars(c), "failures": failures, "openmp": False})
+    return Library(func, handle, notes_on(c) | {"openmp": False})

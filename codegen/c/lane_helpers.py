@@ -90,10 +90,11 @@ def _masked(name: str, dtype: DType, target: Target) -> str:
     parameter, offset = {"run": ("", "k"), "strided": (", int64_t step", "k * step")}.get(
         how, (f", i{how[2:]}x$N at", "at[k]")
     )
+    lane = "$S" if how == "run" else "volatile $S"  # gcc 12 can crash when it vectorizes these loops.
     if verb == "load":
-        signature = f"$T $NAME($I mask, const $S *p, int64_t start{parameter}, $T x)"
+        signature = f"$T $NAME($I mask, const {lane} *p, int64_t start{parameter}, $T x)"
         lines = [f"for (int k = 0; k < $N; k++) if (mask[k]) x[k] = p[start + {offset}];", "return x;"]
     else:
-        signature = f"void $NAME($I mask, $S *p, int64_t start{parameter}, $T x)"
+        signature = f"void $NAME($I mask, {lane} *p, int64_t start{parameter}, $T x)"
         lines = [f"for (int k = 0; k < $N; k++) if (mask[k]) p[start + {offset}] = x[k];"]
     return function(signature, *(x86.masked_move(verb, dtype, target, lines) if how == "run" else lines))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -44,7 +43,8 @@ def element_count(buffer: Buffer) -> Linear:
     return _spans(buffer)[0]
 
 
-def address_of(buffer: Buffer, indices: Sequence[Expr]) -> Address:
+@lru_cache(maxsize=1024)
+def address_of(buffer: Buffer, indices: tuple[Expr, ...]) -> Address:
     """Each lane's offset is summed in normal form, so that `[x // 3, x % 3]` is seen to be contiguous."""
     lanes = max([index.dtype.lanes for index in indices], default=1)
     lane, parts, scattered = _lane_var(lanes), [], None
@@ -86,6 +86,7 @@ def _step(varying: Linear, lane: Var) -> Linear | None:
     return None if step is None or lane in step.vars else step
 
 
+@lru_cache(maxsize=1024)
 def _one_lane(index: Expr, lane: Var) -> Expr | None:
     """One lane of a vector that is computed from ramps and broadcasts of indices alone."""
     scalars: dict[Expr, Expr] = {}

@@ -17,9 +17,13 @@ LARGE_WORK = 1 << 21  # Scalar instructions.
 
 
 def choose_effort(func: Func, target: Target) -> Func:
-    if SMALL_CODE in func.attrs or func.sizes or sum(map(work, plain_body(func, "choose_effort"))) >= LARGE_WORK:
+    if SMALL_CODE in func.attrs or not has_little_work(func):
         return func
     return replace(func, attrs={**func.attrs, SMALL_CODE: 1})
+
+
+def has_little_work(func: Func) -> bool:
+    return not func.sizes and work(func.root) < LARGE_WORK
 
 
 @cached_fact

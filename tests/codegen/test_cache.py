@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -133,3 +134,41 @@ def test_failures_say_what_to_do(compiler, monkeypatch, tmp_path):
     monkeypatch.setenv("TIR_CACHE_DIR", str(tmp_path / "cc" / "cache"))
     with pytest.raises(tir.BuildError, match="set TIR_CACHE_DIR"):
         build()
+
+
+def test_a_refused_program_leaves_no_compiler_waiting(folder):
+    def children():
+        return Path(f"/proc/self/task/{threading.get_native_id()}/children").read_text()
+
+    before = children()
+    with pytest.raises(tir.ProgramError):
+        build(ADD.replace("3 - i", "4 - i"))
+    assert (children(), list(folder.iterdir())) == (before, [])
+
+
+def test_a_child_forked_during_a_build_does_not_hold_it_up():
+    script = f"""
+        import signal
+        from tir.codegen import emit
+        lower, (wait, release) = emit.lower, os.pipe()
+        def forking(*args):
+            if not os.fork():
+                os.close(release)
+                os.read(wait, 1)
+                os._exit(0)
+            return lower(*args)
+        emit.lower = forking
+        signal.alarm(100)
+        {BUILD}
+    """
+    assert output_of(python_process(script)) == "48.0"
+
+
+@pytest.mark.parametrize("extent", ["8", "n"])
+def test_a_kernel_finds_the_c_librarys_functions(extent):
+    params, shape = "x: T.handle", f'n = T.int32()\n    X = T.match_buffer(x, ({extent},), "float64")'
+    func = tir.parse(f"def main({params}):\n    {shape}\n    for i in range({extent}): X[i] = T.pow(X[i], T.sin(X[i]))")
+    x = np.arange(8.0)
+    expected = x ** np.sin(x)
+    tir.build(func)(x)
+    np.testing.assert_allclose(x, expected, rtol=1e-14)
