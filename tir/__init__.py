@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from tir.script.parser import load as load
     from tir.script.parser import parse as parse
     from tir.search import autoschedule as autoschedule
+    from tir.search.tuning import tune as tune
     from tir.testing.interpreter import interpret as interpret
     from tir.verification import verify as verify
 
@@ -59,6 +60,7 @@ _HOMES = {
     "lower": "codegen.lower",
     "parse": "script.parser",
     "structurally_equal": "ir.equal",
+    "tune": "search.tuning",
     "verify": "verification",
 }
 _PACKAGES = ("analysis", "codegen", "ir", "postproc", "rewriting", "schedule", "script", "search", "testing")

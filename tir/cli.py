@@ -94,9 +94,10 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("-o", "--output", metavar="FOLDER", help="save each output there, as NAME.npy")
     sub = command(check, takes_inputs=True)
     sub.add_argument("--against", metavar="OTHER", help="prove that this program gives the same answer")
-    sub = command(tune)
+    sub = command(tune, takes_inputs=True)
     sub.add_argument("--seconds", type=_seconds, default=60, help="how long to search (default: 60)")
     sub.add_argument("--database", metavar="PATH", help="keep the trials here, and resume from them")
+    sub.add_argument("--plot", metavar="FILE.png", help="draw the trials; needs matplotlib")
     sub.add_argument("-o", "--output", metavar="FILE", help="save the trace, in JSON if FILE ends in .json")
     sub = command(explain, takes_inputs=True)
     sub.add_argument("--profile", action="store_true", help="run it, and say where the time goes")
@@ -224,7 +225,8 @@ def check(options: Options) -> int:
 def tune(options: Options) -> None:
     """Search for a fast schedule by timing candidates, and print its trace."""
     sch = _schedule(options)
-    best = tir.tune(sch, seconds=options.seconds, database=options.database, **_search_options(options, sch.func))  # type: ignore[attr-defined,no-any-return,unused-ignore]
+    given = {"inputs": _inputs(options, sch.func), "plot": options.plot, **_search_options(options, sch.func)}
+    best = tir.tune(sch, options.seconds, options.database, **given)
     _output(options, _trace_text(best, as_json=(options.output or "").endswith(".json")))
 
 

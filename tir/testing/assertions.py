@@ -18,7 +18,7 @@ from tir.testing.random_values import is_exact
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
 
-_TOLERANCE = {2: 2e-2, 4: 1e-4, 8: 1e-11}  # Of the largest magnitude, by the bytes of the float.
+TOLERANCE = {2: 2e-2, 4: 1e-4, 8: 1e-11}  # Of the largest magnitude, by the bytes of the float.
 
 
 def results(run: Callable[..., object], arguments: Sequence[Any]) -> list[Any]:
@@ -37,7 +37,7 @@ def difference(func: Func, expected: Sequence[Any], got: Sequence[Any]) -> Count
         if not isinstance(want, np.ndarray):
             continue
         if want.dtype.kind == "f":
-            same = np.isclose(have, want, 0, 0 if exact else scale * _TOLERANCE[want.itemsize], equal_nan=True)
+            same = np.isclose(have, want, 0, 0 if exact else scale * TOLERANCE[want.itemsize], equal_nan=True)
         else:
             same = have == want
         if not same.all():

@@ -1,0 +1,155 @@
+"""The process in which the tuner's candidates are built, checked and timed. It may crash or hang without harm."""
+
+from __future__ import annotations
+
+import math
+import os
+import pickle
+import queue
+import signal
+import statistics
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tir.codegen.arguments import results_of
+from tir.codegen.kernel import Kernel, build
+from tir.codegen.program import Program, outputs_of
+from tir.codegen.target import Target
+from tir.inputs import example_arguments
+from tir.ir.errors import Error
+from tir.ir.stmt import Func
+from tir.testing.assertions import TOLERANCE
+
+_BURST_SECONDS = 0.002
+_HOPELESS = 1.3  # Times the baseline's time. Timing such a kernel stops early.
+_UNSCHEDULED_SLOWDOWN = 200
+
+
+class Task(NamedTuple):
+    """What the trials of one run share."""
+
+    id: str
+    unscheduled: Func
+    baseline: Program
+    target: Target
+    threads: int
+    inputs: Mapping[str, Any]
+
+
+class Outcome(NamedTuple):
+    status: str
+    detail: str = ""
+    seconds: float | None = None
+    relative: float | None = None
+    wins: float = 0  # The share of the rounds in which it beat the baseline.
+
+
+class Bench:
+    """Each public method is a request, and raises only `tir.Error`."""
+
+    def prepare(self, task: Task) -> float:
+        """Returns the time of the baseline's first call."""
+        target, self._task = task.target, task
+        # A machine may differ a little from the one that the target describes.
+        self._target = target if target.runs_on(Target.host()) else Target(target.name, target.cores, target.caches)
+        func = task.unscheduled
+        self._arguments = example_arguments(func, task.inputs)
+        arguments = dict(zip(func.params, self._arguments))
+        self._outputs = {buffer.name: arguments[buffer] for buffer in outputs_of(func)}
+        self._initial = {name: array.copy() for name, array in self._outputs.items()}
+        self._updated = self._outputs.keys() - {buffer.name for buffer in results_of(func)}
+        self._baseline = build(task.baseline, self._target)
+        self._expected = {name: array.copy() for name, array in self._result(self._baseline).items()}
+        return self._burst(self._baseline)
+
+    def check_baseline(self, seconds: float) -> str:
+        """How it differs from the unscheduled program, if there is time to run that."""
+        if self._burst(self._baseline) * _UNSCHEDULED_SLOWDOWN > seconds:
+            return ""
+        return self._difference(build(self._task.unscheduled, self._target))
+
+    def load(self, programs: Sequence[Program]) -> None:
+        self._kernels = [build(program, self._target) for program in programs]
+
+    def check(self) -> list[str]:
+        """How each kernel's result differs from the baseline's."""
+        return [self._difference(kernel) for kernel in self._kernels]
+
+    def time(self, seconds: float) -> list[Outcome]:
+        """The kernels and the baseline take turns, so that what disturbs one disturbs all."""
+        kernels, deadline = [self._baseline, *self._kernels], time.perf_counter() + seconds
+        times: list[list[float]] = [[] for _ in kernels]
+        while len(times[0]) < 2 or time.perf_counter() < deadline:
+            for kernel, own in list(zip(kernels, times))[:: -1 if len(times[0]) % 2 else 1]:
+                own.append(self._burst(kernel))
+            if len(times[0]) >= 2 and min(map(min, times[1:])) > _HOPELESS * min(times[0]):
+                break
+        usual = [statistics.quantiles(own, n=4, method="inclusive")[0] for own in times]
+        wins = [statistics.fmean(ours < theirs for ours, theirs in zip(own, times[0])) for own in times]
+        return [Outcome("ok", "", usual[n], usual[n] / usual[0], wins[n]) for n in range(1, len(kernels))]
+
+    def _burst(self, kernel: Kernel) -> float:
+        """The quickest of a few calls; the first finds the caches as another kernel left them."""
+        best, calls, deadline = math.inf, 0, time.perf_counter() + _BURST_SECONDS
+        while time.perf_counter() < deadline or calls < (2 if best < 10 * _BURST_SECONDS else 1):
+            for name in self._updated:
+                self._outputs[name][...] = self._initial[name]
+            started = time.perf_counter()
+            kernel(*self._arguments)
+            best, calls = min(best, time.perf_counter() - started), calls + 1
+        return best
+
+    def _result(self, kernel: Kernel) -> dict[str, Any]:
+        for name, array in self._outputs.items():
+            array[...] = self._initial[name]
+        kernel(*self._arguments)
+        return self._outputs
+
+    def _difference(self, kernel: Kernel) -> str:
+        for name, got in self._result(kernel).items():
+            expected = self._expected[name]
+            same = got == expected
+            if got.dtype.kind == "f" and not same.all():
+                scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+                same = np.isclose(got, expected, 0, scale * TOLERANCE[got.itemsize], equal_nan=True)
+            if not same.all():
+                where = tuple(map(int, np.unravel_index(np.argmin(same), np.shape(same))))
+                return f"{name}{list(where)} is {got[where]}, not {expected[where]}"
+        return ""
+
+
+def serve() -> None:
+    """Answers each pickled request on standard input. It ends with that input, whatever it is doing then."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    requests: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
+
+    def listen() -> None:
+        try:
+            with suppress(EOFError), open(sys.stdin.fileno(), "rb", closefd=False) as pipe:
+                while True:
+                    requests.put(pickle.load(pipe))
+        finally:
+            os.kill(os.getpid(), signal.SIGINT)  # So that a build stops its compiler and clears up.
+            time.sleep(1)
+            os._exit(1)
+
+    bench = Bench()
+    with suppress(KeyboardInterrupt):
+        threading.Thread(target=listen, daemon=True).start()
+        while True:
+            name, arguments = requests.get()
+            try:
+                reply = getattr(bench, name)(*arguments)
+            except Error as error:
+                reply = error
+            pickle.dump(reply, replies)
+            replies.flush()
+    os._exit(0)
