@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import pairwise
+from typing import Any
 
 from tir.ir import build
 from tir.ir.dtype import INDEX
 from tir.ir.expr import FALSE, TRUE, Apply, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import Linear, linear, simplify
 from tir.ir.stmt import AxisKind, Block, Check, For, Func, If, Let, Stmt, Store, cached_fact
-from tir.ir.visit import children, loaded_buffers, own_exprs, rewrite, stored_buffers, substitute
+from tir.ir.visit import children, holders, loaded_buffers, own_exprs, rewrite, stored_buffers, substitute, used_buffers
 
 
 class Datum(Var):
@@ -79,33 +81,46 @@ class Context:
             return Context(self.loops, self.blocks, self.guards, values, self.certain, self.in_init)
         return self.assuming(stmt.condition) if isinstance(stmt, Check) else self
 
-    def children_of(self, stmt: Stmt) -> Iterator[tuple[Stmt, Context]]:
-        """Each of `children(stmt)`, with its context."""
-        if isinstance(stmt, For):
-            bodies = [(stmt.body, self.in_loop(stmt))]
-        elif isinstance(stmt, Block):
-            inner = self.in_block(stmt)
-            bodies = [(stmt.init, inner.in_init_of(stmt))] if stmt.init else []
-            bodies.append((stmt.body, inner))
-        elif isinstance(stmt, If):
-            bodies = [(stmt.body, self.assuming(stmt.condition))]
-            bodies += [(stmt.orelse, self.assuming(build.negate(stmt.condition)))] if stmt.orelse else []
-        else:
+    def children_of(self, stmt: Stmt, numbers: Iterable[int] | None = None) -> Iterator[tuple[Stmt, Context]]:
+        """Each of `children(stmt)` with its context, or only those with these rising `numbers`."""
+        inner = children(stmt)
+        if not inner:
             return
-        for body, context in bodies:
-            for child in body:
-                yield child, context
-                if isinstance(child, Let | Check):
-                    context = context.after(child)
+        context = (
+            self.in_loop(stmt) if isinstance(stmt, For) else self.in_block(stmt) if isinstance(stmt, Block) else self
+        )
+        yield from context.in_bodies_of(stmt, range(len(inner)) if numbers is None else numbers)
 
-    def at(self, path: Iterable[Stmt]) -> Context:
+    def in_bodies_of(self, stmt: Stmt, numbers: Iterable[int]) -> Iterator[tuple[Stmt, Context]]:
+        """As `children_of`, from the context inside a loop or block, or around a branch."""
+        inner, governed = children(stmt), _binds_or_checks(stmt)
+        split = len(stmt.init) if isinstance(stmt, Block) else len(stmt.body) if isinstance(stmt, If) else 0
+        context, passed, first_part = self, 0, None
+        for number in numbers:
+            if first_part is not (number < split):
+                first_part, context = number < split, self
+                passed = 0 if first_part else split
+                if isinstance(stmt, If):
+                    context = self.assuming(stmt.condition if first_part else build.negate(stmt.condition))
+                elif first_part and isinstance(stmt, Block):
+                    context = self.in_init_of(stmt)
+            if governed:
+                for earlier in inner[passed:number]:
+                    context = context.after(earlier)
+                passed = number
+            yield inner[number], context
+
+    def at(self, path: Sequence[Stmt]) -> Context:
         """The context of the last statement of `path`, which runs from parent to child and starts here."""
-        context, parent = self, None
-        for stmt in path:
-            if parent is not None:
-                context = next(inner for child, inner in context.children_of(parent) if child is stmt)
-            parent = stmt
+        context = self
+        for parent, stmt in pairwise(path):
+            ((_, context),) = context.children_of(parent, [children(parent).index(stmt)])
         return context
+
+
+@cached_fact
+def _binds_or_checks(stmt: Stmt) -> bool:
+    return not {Let, Check}.isdisjoint(map(type, children(stmt)))
 
 
 def _as_datum(expr: Expr) -> Expr | None:
@@ -193,30 +208,41 @@ def accesses(func: Func, buffer: Buffer) -> list[Access]:
     """All accesses of `buffer`, in program order."""
     key = (accesses, buffer)
     if key not in func.facts:
-        func.facts[key] = found = list[Access]()
-        for number, (stmt, context) in _users(func).get(buffer, {}).items():
-            if context is _TOP:  # Then the answer holds for each function that has this statement in this place.
-                if (buffer, number) not in stmt.facts:
-                    stmt.facts[buffer, number] = accesses_in(stmt, buffer, context, (number,))
-                found += stmt.facts[buffer, number]
-            else:
-                found += accesses_in(stmt, buffer, context, (number,))
+        func.facts[key] = _search(func, buffer, used_buffers)
     result: list[Access] = func.facts[key]
     return result
 
 
+def accesses_at(func: Func, buffer: Buffer, position: tuple[int, ...]) -> list[Access]:
+    """Those of `accesses` that are in the statement at `position`."""
+    found = _search(func, buffer, used_buffers, position)
+    return [access for access in found if access.position[: len(position)] == position]
+
+
+def _search(
+    func: Func, buffer: Buffer, uses: Callable[[Stmt], Container[Buffer]], route: tuple[int, ...] = ()
+) -> list[Access]:
+    """The accesses in each nest along `route` that `uses` the buffer. A loop with many stages is not one nest."""
+    found: list[Access] = []
+
+    def visit(parent: Stmt, inside: Context, position: tuple[int, ...], known: dict[object, Any]) -> None:
+        numbers = route[len(position) : len(position) + 1] or holders(uses, buffer, children(parent))
+        for number, (stmt, context) in zip(numbers, inside.in_bodies_of(parent, numbers)):
+            # What is found in a statement of the root holds for each function that has it in this place.
+            facts, place = stmt.facts if context is _TOP else known, (*position, number)
+            if isinstance(stmt, For) and len(stored_buffers(stmt)) > MANY_STAGES and not stmt.end.has_load:
+                visit(stmt, context.in_loop(stmt), place, facts)
+                continue
+            if (buffer, place) not in facts:
+                facts[buffer, place] = accesses_in(stmt, buffer, context, place)
+            found.extend(facts[buffer, place])
+
+    visit(func.root, _TOP, (), func.facts)
+    return found
+
+
 _TOP = Context()
-
-
-@cached_fact
-def _users(func: Func) -> dict[Buffer, dict[int, tuple[Stmt, Context]]]:
-    users: dict[Buffer, dict[int, tuple[Stmt, Context]]] = {}
-    context = _TOP
-    for number, stmt in enumerate(func.root.body):
-        for buffer in (*loaded_buffers(stmt), *stored_buffers(stmt)):
-            users.setdefault(buffer, {})[number] = stmt, context
-        context = context.after(stmt)
-    return users
+MANY_STAGES = 8  # Past this, work on one stage in a loop must not look into the others.
 
 
 def accesses_in(stmt: Stmt, buffer: Buffer, context: Context = _TOP, position: tuple[int, ...] = ()) -> list[Access]:
@@ -231,7 +257,7 @@ def _collect(stmt: Stmt, buffer: Buffer, context: Context, position: tuple[int, 
         indices = tuple([_index(where.resolve(index)) for index in node.indices])
         found.append(Access(buffer, node, stmt, indices, where, (*position, rank)))
 
-    if not isinstance(stmt, For) or stmt.extent.has_load or stmt.start.has_load:
+    if (not isinstance(stmt, For) or stmt.extent.has_load or stmt.start.has_load) and buffer in loaded_buffers(stmt):
         for load, conditions in guarded_loads(stmt):
             if load.buffer is buffer:
                 note(load, context.assuming(*conditions) if conditions else context, -1)
@@ -239,9 +265,10 @@ def _collect(stmt: Stmt, buffer: Buffer, context: Context, position: tuple[int, 
         if stmt.buffer is buffer:
             note(stmt, context, 0)
         return
-    for number, (child, inner) in enumerate(context.children_of(stmt)):
-        if buffer in stored_buffers(child) or buffer in loaded_buffers(child):
-            _collect(child, buffer, inner, (*position, number), found)
+    inside = children(stmt)
+    numbers = holders(used_buffers, buffer, inside) if len(inside) != 1 else [0]
+    for number, (child, inner) in zip(numbers, context.children_of(stmt, numbers)):
+        _collect(child, buffer, inner, (*position, number), found)
     if isinstance(stmt, If):
         # Whichever way data sends a branch, an element that both sides store is written.
         for store in _certain_stores(stmt):
@@ -275,4 +302,9 @@ def reads(func: Func, buffer: Buffer) -> list[Access]:
 
 
 def writes(func: Func, buffer: Buffer) -> list[Access]:
-    return [access for access in accesses(func, buffer) if access.is_write]
+    key = (writes, buffer)
+    if key not in func.facts:
+        group = func.facts.get((accesses, buffer)) or _search(func, buffer, stored_buffers)
+        func.facts[key] = [access for access in group if access.is_write]
+    result: list[Access] = func.facts[key]
+    return result

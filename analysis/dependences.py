@@ -5,7 +5,7 @@ With `quick`, a function uses arithmetic alone, and answers unknown rather than 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from tir.analysis.accesses import Access, accesses, shared_depth
 from tir.analysis.algebra import updates_commute
@@ -61,9 +61,9 @@ def _never(pair: Pair, extra: Sequence[Expr], quick: bool, joint: str = ", which
     return pair.describe(small_model(conditions, model), joint, ending) if isinstance(model, dict) else model
 
 
-def _carried(func: Func, loop: For) -> Iterator[tuple[Buffer, list[Access], int]]:
+def _carried(func: Func, loop: For, only: Iterable[Buffer] | None = None) -> Iterator[tuple[Buffer, list[Access], int]]:
     """Each buffer written in `loop` that outlives an iteration, with its accesses there and the loop's depth."""
-    for buffer in stored_buffers(loop):
+    for buffer in stored_buffers(loop) if only is None else only:
         group = [access for access in accesses(func, buffer) if access.under(loop.var)]
         if group and buffer not in allocated_buffers(loop):
             yield buffer, group, [outer.var for outer in group[0].loops].index(loop.var)
@@ -78,11 +78,14 @@ def race_free(group: Sequence[Access], depth: int, quick: bool = False) -> Answe
     return all_proved(_never(pair, [pair.ahead_in([var])], quick) for pair in pairs)
 
 
-def independent(func: Func, loop: For, quick: bool = False) -> Answer:
-    """May the iterations of `loop` run at once, given their own copies of the temporaries private to it?"""
+def independent(func: Func, loop: For, quick: bool = False, only: Iterable[Buffer] | None = None) -> Answer:
+    """May the iterations of `loop` run at once, given their own copies of the temporaries private to it?
+
+    `only` narrows the question to some of the buffers that it writes.
+    """
     if loop.var.lo == loop.var.hi:
         return PROVED
-    for buffer, group, depth in _carried(func, loop):
+    for buffer, group, depth in _carried(func, loop, only):
         if race_free(group, depth, True) is PROVED or private(func, buffer, loop.var, True) is PROVED:
             continue
         answer = race_free(group, depth, quick)

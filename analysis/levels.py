@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 from tir.analysis.accesses import Access, accesses, shared_depth
 from tir.analysis.answers import PROVED, Answer, Unknown, all_proved
@@ -13,7 +14,7 @@ from tir.analysis.stages import outputs
 from tir.ir.errors import Counterexample
 from tir.ir.expr import Buffer, Var
 from tir.ir.stmt import Block, Body, For, Func, LoopKind, Stmt, cached_fact
-from tir.ir.visit import allocated_buffers, children, transform
+from tir.ir.visit import allocated_buffers, children, facts_of, transform
 
 CONCURRENT = (LoopKind.PARALLEL, LoopKind.VECTORIZED)
 
@@ -22,7 +23,7 @@ CONCURRENT = (LoopKind.PARALLEL, LoopKind.VECTORIZED)
 def stored_blocks(stmt: Stmt) -> list[Block]:
     """The blocks in a statement that have a storage level."""
     own = [stmt] if isinstance(stmt, Block) and stmt.storage else []
-    return own + [block for child in children(stmt) for block in stored_blocks(child)]
+    return [*own, *chain.from_iterable(filter(None, facts_of(stored_blocks, children(stmt))))]
 
 
 def move_storage_level(body: Body, old: Var, new: Var) -> Body:

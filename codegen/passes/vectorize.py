@@ -218,11 +218,19 @@ class _Widener:
         known = self._known.get((expr, mask))
         if known is None:
             if expr.depth > _RECURSION_DEPTH:
-                for node in postorder(*_eager_args(expr), enter=lambda e: not is_lazy(e) and e.dtype is not INDEX):
-                    if node.depth % (_RECURSION_DEPTH // 2) == 0:
-                        self._expr(node, mask)
+                self._from_the_leaves(expr, mask)
             known = self._known[expr, mask] = self._node(expr, mask)
         return known
+
+    def _from_the_leaves(self, expr: Expr, mask: Expr) -> None:
+        """Widens the operands of a deep expression, so that recursion soon meets known ones."""
+
+        def is_new(node: Expr) -> bool:
+            known = (node, mask if node.has_load else TRUE) in self._known
+            return not known and node.depth > _RECURSION_DEPTH // 2 and not is_lazy(node) and node.dtype is not INDEX
+
+        for node in postorder(*_eager_args(expr), enter=is_new):
+            self._expr(node, mask)
 
     def _node(self, expr: Expr, mask: Expr) -> Expr:
         if expr in self._lets:

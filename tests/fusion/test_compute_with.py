@@ -195,6 +195,19 @@ def test_a_producer_that_recomputes_its_halo_serves_both_members():
     assert checked(sch).allocated["p"] == 3
 
 
+@pytest.mark.parametrize("rows", [8, 6])
+def test_a_producer_slides_under_two_consumers(rows):
+    stages = "p[x:11] = X[x] * 3", "f[x:8] = p[x] + p[x + 1]", f"g[x:{rows}] = p[x + 1] * p[x + 2]"
+    sch = schedule_of(*stages, params=("X[16]", "f", "g"))
+    (loop,) = sch.get_loops("g")
+    sch.compute_with("f", loop)
+    sch.compute_at("p", loop)
+    sch.store_at("p", None)
+    stats = checked(sch)
+    assert stats.stores["p"] <= 10
+    assert stats.allocated["p"] == 3
+
+
 def test_merge_stands_where_the_last_loop_did_and_runs_the_bodies_as_listed():
     stages = [f"{name}[y:2, x:3] = X[y + x] * {n}" for n, name in enumerate("fgh")]
     for names, expected in [("fh", "y{x{g}} y{x{f h}}"), ("hf", "y{x{h f}} y{x{g}}"), ("hfg", "y{x{h f g}}")]:

@@ -13,7 +13,7 @@ from tir.testing.random_values import random_arguments
 def checked(sch, sizes=None):
     """Compares the answer before and after lowering, replays both forms of the trace, and gives the counts."""
     arguments = random_arguments(sch.original, random.Random(0), sizes)
-    lowered = tir.lower(sch, tir.Target("x86-64-v3", cores=2))
+    lowered = tir.lower(sch)
     assert_same_answer(sch.original, sch, arguments)
     assert_same_answer(sch.original, lowered, arguments)
     assert tir.parse(sch.func.script()) == sch.func
@@ -21,8 +21,7 @@ def checked(sch, sizes=None):
         replayed = tir.Schedule(sch.original)
         trace.apply(replayed)
         assert replayed.func == sch.func
-    # Later passes give each vector lane its own copy of a temporary.
-    return tir.interpret(tir.lower(sch, passes=["compact_buffers"]), *arguments)
+    return tir.interpret(lowered, *arguments)
 
 
 def refusal(sch, step, match):

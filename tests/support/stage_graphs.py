@@ -3,8 +3,9 @@
 import contextlib
 import random
 
-import tir
 from support.stage_programs import pipeline_text
+
+import tir
 from tir.analysis.verifier import verify_program
 from tir.ir.visit import loaded_buffers
 from tir.schedule.site import all_blocks, find_block
@@ -100,6 +101,8 @@ def _step(sch, rng, kind):
         sch.merge(loops[depth], others[depth], *sch.get_loops(rng.choice(names))[depth : depth + (rng.random() < 0.2)])
     elif kind == "compute_at" and (places := [each for b in sch.get_consumers(first) for each in sch.get_loops(b)]):
         sch.compute_at(first, rng.choice(places))
+        if rng.random() < 0.6:
+            sch.store_at(first, rng.choice([None, *sch.get_loops(first)[:1]]))
 
 
 def _graph_schedule(rng, refusals):
@@ -113,15 +116,38 @@ def _graph_schedule(rng, refusals):
         try:
             _step(sch, rng, kind)
         except tir.ScheduleError as refusal:
-            assert sch.func is before
+            assert sch.func is before or kind == "compute_at"
             refusals.append((kind, refusal))
+    return sch
+
+
+def _window_schedule(rng):
+    """Two stencils of one producer share a loop, under which it slides. Every step is legal."""
+    count, width = rng.randint(3, 9), rng.randint(1, 5)
+    stages, step = [], rng.choice([1, 1, 2])
+    for name in "fg":
+        rows = sorted(rng.sample(range(5), rng.randint(1, 3)))
+        taps = [f"p[y * {step} + {row}, x + {rng.randint(0, 2)}] * {rng.randint(1, 5)}" for row in rows]
+        stages.append(
+            f"{name}[y:{count + rng.choice([0, 0, 1, -2])}, x:{width + rng.choice([0, 0, 1])}] = {' + '.join(taps)}"
+        )
+    producer = f"p[y:{count * step + 6}, x:{width + 3}] = X[y, x] * 3 + y"
+    sch = tir.Schedule(tir.parse(pipeline_text([producer, *stages], ["X[24, 8]", "f", "g"])))
+    strips, factor = rng.random() < 0.4, rng.randint(2, 4)
+    for name in "fg" if strips else ():
+        sch.parallel(sch.split(sch.get_loops(name)[0], [None, factor])[0])
+    child, parent = rng.sample("fg", 2)
+    loops, depth = sch.get_loops(parent), strips + rng.randint(0, 1)
+    sch.compute_with(child, loops[depth])
+    sch.compute_at("p", loops[rng.randint(strips, depth)])
+    sch.store_at("p", loops[0] if strips else None)
     return sch
 
 
 def check_graph(seed, compiled=False, show=False):
     """Raises if the schedule drawn from `seed` goes wrong. Gives it, and the steps that were refused."""
     rng, refusals = random.Random(seed), []
-    sch = _graph_schedule(rng, refusals)
+    sch = _window_schedule(rng) if seed % 7 == 0 else _graph_schedule(rng, refusals)
     if show:
         print(sch.original, sch.trace, sch.func, sep="\n")
     arguments = random_arguments(sch.original, rng, {"n": rng.randint(1, 7)})

@@ -5,8 +5,9 @@ Walks over expressions use an explicit stack and visit a shared operand once.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import TypeVar
 
 from tir.ir.build import with_args
@@ -88,6 +89,16 @@ def walk(*roots: Stmt) -> Iterator[Stmt]:
         stmt = pending.pop()
         yield stmt
         pending += reversed(children(stmt))
+
+
+def facts_of(fact: Callable[[Stmt], R], body: Body) -> list[R]:
+    """A `cached_fact` of each statement. Every step does this to long bodies, so known answers cost no call."""
+    return [stmt.facts[fact] if fact in stmt.facts else fact(stmt) for stmt in body]
+
+
+def holders(fact: Callable[[Stmt], Container[object]], key: object, body: Body) -> list[int]:
+    """The numbers of the statements whose `cached_fact` holds `key`."""
+    return [number for number, keys in enumerate(facts_of(fact, body)) if key in keys]
 
 
 def own_exprs(stmt: Stmt) -> tuple[Expr, ...]:
@@ -241,7 +252,7 @@ def reallocate(
 
 
 def _merged(groups: Iterable[Iterable[Buffer]]) -> dict[Buffer, None]:
-    return {buffer: None for group in groups for buffer in group}
+    return dict.fromkeys(chain.from_iterable(groups))
 
 
 @cached_fact
@@ -251,7 +262,7 @@ def loaded_buffers(stmt: Stmt) -> dict[Buffer, None]:
     inner = children(stmt)
     if not own and len(inner) == 1:
         return loaded_buffers(inner[0])
-    return _merged([[load.buffer for load in loads_in(*own)], *map(loaded_buffers, inner)])
+    return _merged([[load.buffer for load in loads_in(*own)], *facts_of(loaded_buffers, inner)])
 
 
 @cached_fact
@@ -260,14 +271,20 @@ def stored_buffers(stmt: Stmt) -> dict[Buffer, None]:
     if isinstance(stmt, Store):
         return {stmt.buffer: None}
     inner = children(stmt)
-    return stored_buffers(inner[0]) if len(inner) == 1 else _merged(map(stored_buffers, inner))
+    return stored_buffers(inner[0]) if len(inner) == 1 else _merged(facts_of(stored_buffers, inner))
+
+
+@cached_fact
+def used_buffers(stmt: Stmt) -> dict[Buffer, None]:
+    """The buffers loaded or stored to anywhere in a statement, as an ordered set."""
+    return loaded_buffers(stmt) | stored_buffers(stmt)
 
 
 @cached_fact
 def allocated_buffers(stmt: Stmt) -> dict[Buffer, None]:
     """The buffers allocated anywhere in a statement, as an ordered set."""
     own = stmt.allocs if isinstance(stmt, Block) else (stmt.buffer,) if isinstance(stmt, Allocate) else ()
-    return _merged([own, *map(allocated_buffers, children(stmt))])
+    return _merged([own, *filter(None, facts_of(allocated_buffers, children(stmt)))])
 
 
 @cached_fact

@@ -11,8 +11,8 @@ from tir.ir.errors import ScheduleError
 from tir.ir.expr import TRUE, Buffer, Expr, Var
 from tir.ir.index import linear, simplify
 from tir.ir.limits import MAX_LOOP_DEPTH
-from tir.ir.stmt import AxisKind, Block, BlockId, Body, For, Func, If, Stmt
-from tir.ir.visit import children, free_vars, map_bodies, map_own_exprs, substitute, transform
+from tir.ir.stmt import AxisKind, Block, BlockId, Body, For, Func, If, Stmt, cached_fact
+from tir.ir.visit import children, facts_of, free_vars, map_bodies, map_own_exprs, substitute, transform
 from tir.schedule.site import Site, child_blocks, find_block
 
 
@@ -113,8 +113,6 @@ def require_room(site: Site[Stmt], more_loops: int) -> None:
         raise ScheduleError(f"the step would nest loops and blocks more than {MAX_LOOP_DEPTH} deep")
 
 
+@cached_fact
 def _height(stmt: Stmt) -> int:
-    height, level = 0, [stmt]
-    while level := [child for parent in level for child in children(parent)]:
-        height += 1
-    return height
+    return max(facts_of(_height, children(stmt)), default=-1) + 1

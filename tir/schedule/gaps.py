@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from tir.analysis.accesses import Access, accesses
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import Buffer, Var
-from tir.ir.stmt import Block, BlockId, Func, If, Scalar, Stmt, Store
-from tir.ir.visit import allocated_buffers, children
+from tir.ir.stmt import Block, BlockId, Func, If, Scalar, Stmt
+from tir.ir.visit import allocated_buffers, children, holders
 from tir.schedule.edits import require_room, with_allocation
 from tir.schedule.site import Site, child_blocks, site_at
 
@@ -73,9 +73,7 @@ def _common_length(a: Sequence[int], b: Sequence[int]) -> int:
 
 def scope_and_accesses(site: Site[Block], buffer: Buffer, action: str) -> tuple[Site[Block], list[Access]]:
     scope = site.scope
-    if any(buffer in allocated_buffers(stmt) for stmt in children(scope.node)) or any(
-        buffer is getattr(stmt, "buffer", None) and not isinstance(stmt, Store) for stmt in children(scope.node)
-    ):
+    if holders(allocated_buffers, buffer, children(scope.node)):
         raise ScheduleError(f"cannot {action}: it is allocated by a statement, not by a block")
     if site.position[len(scope.position)] < len(scope.node.init):
         raise ScheduleError(f"cannot {action}: the block is in an init")

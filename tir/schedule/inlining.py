@@ -25,6 +25,7 @@ from tir.schedule.edits import without_allocation
 from tir.schedule.refusal import require
 from tir.schedule.site import Site, find_block
 from tir.schedule.step import BlockRef
+from tir.schedule.trials import reusing_trial
 
 
 def formula_of(site: Site[Block], action: str) -> tuple[Load, Expr]:
@@ -74,9 +75,7 @@ def _within_limits(expr: Expr, action: str) -> Expr:
 def compute_inline(func: Func, block: BlockRef) -> tuple[Func, None]:
     """Replaces each read of what a block writes by its formula, and removes the block and its buffer."""
     site = find_block(func, block)
-    if (compute_inline, site.node) not in func.facts:  # Sampling a location tries the very step that follows it.
-        func.facts[compute_inline, site.node] = _compute_inline(site)
-    return func.facts[compute_inline, site.node], None
+    return reusing_trial(func, (compute_inline, site.node), lambda: _compute_inline(site)), None
 
 
 def _compute_inline(site: Site[Block]) -> Func:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tir.analysis.accesses import Access, accesses, reads, writes
+from tir.analysis.accesses import Access, accesses, accesses_at, reads, writes
 from tir.analysis.answers import PROVED, all_proved
 from tir.analysis.sources import covered, includes
 from tir.analysis.stages import (
@@ -23,14 +23,15 @@ from tir.analysis.stages import (
 )
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import Buffer
-from tir.ir.stmt import Block, For, Func, Let, Stmt
-from tir.ir.visit import children, loaded_buffers, stored_buffers
+from tir.ir.stmt import Block, Body, For, Func, Let, Stmt
+from tir.ir.visit import children, holders, loaded_buffers, stored_buffers
 from tir.schedule.domains import consuming_domain, nest_over, own_top, producing_domain
 from tir.schedule.edits import require_room
 from tir.schedule.inlining import compute_inline, reverse_compute_inline
 from tir.schedule.refusal import require, whole_number
 from tir.schedule.site import Site, describe, find_block, find_loop
 from tir.schedule.step import BlockRef, LoopRef
+from tir.schedule.trials import reusing_trial
 
 
 def compute_at(
@@ -40,11 +41,8 @@ def compute_at(
     if isinstance(loop, LoopRef) and isinstance(loop.var, str):
         return compute_inline(func, block) if loop.var == "inline" else (func, None)
     site, target = find_block(func, block), find_loop(func, loop)
-    # Sampling a location tries the very step that follows it.
     key = (compute_at, site.node, target.node, bool(preserve_unit_loops), whole_number(index, "index"))
-    if key not in func.facts:
-        func.facts[key] = _compute_at(site, target, preserve_unit_loops, index)
-    return func.facts[key], None
+    return reusing_trial(func, key, lambda: _compute_at(site, target, preserve_unit_loops, index)), None
 
 
 def _compute_at(site: Site[Block], target: Site[For], keep_units: bool, index: int) -> Func:
@@ -129,10 +127,10 @@ def _require_movable(site: Site[Block], target: Site[For], action: str) -> None:
         raise ScheduleError(f"cannot {action}: it is already under the loop")
     left = [stmt for stmt in site.ancestors if stmt not in target.ancestors]
     bound = [stmt.var for stmt in left if isinstance(stmt, For)]
-    bound += [
-        s.var for stmt in site.ancestors[len(site.scope.ancestors) :] for s in children(stmt) if isinstance(s, Let)
-    ]
-    if used := [var.name for var in bound if var in outer_variables(block)]:
+    if free := outer_variables(block):
+        around = site.ancestors[len(site.scope.ancestors) :]
+        bound += [s.var for stmt in around for s in children(stmt) if isinstance(s, Let)]
+    if used := [var.name for var in bound if var in free]:
         raise ScheduleError(f"cannot {action}: its body uses {used[0]} directly, not through an axis")
     require_room(target, len(block.axes))
 
@@ -144,17 +142,20 @@ class _Move:
     depth: int  # The number of loops around both places.
 
     def require_same_neighbours(self, buffer: Buffer, action: str, matters: Callable[[Access], bool]) -> None:
-        def side(site: Site[Block]) -> Neighbours:
-            group = accesses(site.func, buffer)
-            others = [access for access in group if not access.inside(site.node) and matters(access)]
-            return Neighbours(site.func, [access for access in group if access.inside(site.node)], others)
+        """`matters` picks among the accesses that stay. Of a buffer that the block only reads, only writes can."""
+        written = buffer in stored_buffers(self.old.node)
 
-        if any(buffer in stored_buffers(top) for top in self._crossed()) or buffer in stored_buffers(self.old.node):
+        def side(site: Site[Block]) -> Neighbours:
+            group = (accesses if written else writes)(site.func, buffer)
+            others = [access for access in group if not access.inside(site.node) and matters(access)]
+            return Neighbours(site.func, accesses_at(site.func, buffer, site.position), others)
+
+        if written or holders(stored_buffers, buffer, self._crossed()):
             require(keeps_neighbours(side(self.old), side(self.new), self.depth), action)
 
-    def _crossed(self) -> Sequence[Stmt]:
+    def _crossed(self) -> Body:
         """The statements of the root from the old place to the new."""
-        ends = [s.func.root.body.index((*s.ancestors, s.node)[1]) for s in (self.old, self.new)]
+        ends = [site.position[0] for site in (self.old, self.new)]
         return self.old.func.root.body[min(ends) : max(ends) + 2]
 
 
@@ -162,12 +163,10 @@ def _move(site: Site[Block], target: Site[For], moved: Stmt, index: int, action:
     block = site.node
     depth = sum(isinstance(stmt, For) and stmt in target.ancestors for stmt in site.ancestors)
     body = target.node.body
-    made, needed = outputs(block), inputs(block)
-    producing = [n for n, stmt in enumerate(body) if any(b in stored_buffers(stmt) for b in needed)]
-    consuming = [n for n, stmt in enumerate(body) if any(b in loaded_buffers(stmt) for b in made)]
     if _comes_first(site, target):
-        first, last = 0, min(consuming, default=len(body))
+        first, last = 0, min([n for b in outputs(block) for n in holders(loaded_buffers, b, body)], default=len(body))
     else:
+        producing = [n for buffer in inputs(block) for n in holders(stored_buffers, buffer, body)]
         first, last = max(producing, default=-1) + 1, len(body)
     at = {-1: last, -2: first}.get(index, index)
     if not first <= at <= last:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Generic, TypeVar
 
-from tir.analysis.accesses import Access, Context
+from tir.analysis.accesses import MANY_STAGES, Access, Context
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import Var
 from tir.ir.stmt import Block, BlockId, Body, For, Func, If, Stmt, cached_fact
-from tir.ir.visit import children, map_bodies
+from tir.ir.visit import children, facts_of, map_bodies
 from tir.schedule.step import BlockRef, LoopRef
 
 Node = TypeVar("Node", bound=Stmt, covariant=True)
@@ -65,9 +66,9 @@ class Site(Generic[Node]):
     def context(self) -> Context:
         """The engine's view of where it runs. As for accesses, the root block is left out."""
         path: Body = (*self.ancestors[1:], self.node)
-        context = Context()
-        for stmt in self.func.root.body[: self.func.root.body.index(path[0])] if self.ancestors else ():
-            context = context.after(stmt)
+        if not self.ancestors:
+            return Context()
+        ((_, context),) = Context().in_bodies_of(self.func.root, self.position[:1])
         return context.at(path)
 
     @cached_property
@@ -114,10 +115,10 @@ def _with_child(parent: Stmt, old: Stmt, new: Body) -> Stmt:
 
 
 @cached_fact
-def _paths(top: Stmt) -> dict[Var | BlockId, tuple[Stmt, ...]]:
-    """From a statement of the root down to each loop and block in it, in program order."""
-    found: dict[Var | BlockId, tuple[Stmt, ...]] = {}
-    pending: list[tuple[Stmt, ...]] = [(top,)]
+def _paths(top: Stmt) -> dict[Var | BlockId | None, Body]:
+    """From a statement down to each loop and block in it, but not into long bodies. None is a key if it has any."""
+    found: dict[Var | BlockId | None, Body] = {}
+    pending: list[Body] = [(top,)]
     while pending:
         path = pending.pop()
         stmt = path[-1]
@@ -127,18 +128,32 @@ def _paths(top: Stmt) -> dict[Var | BlockId, tuple[Stmt, ...]]:
                 found.update(dict.fromkeys(stmt.var.former, path))
         elif isinstance(stmt, Block):
             found[stmt.id] = path
-        for child in reversed(children(stmt)):
-            pending.append((*path, child))
+        if len(inner := children(stmt)) > MANY_STAGES:
+            found[None] = ()
+        else:
+            pending += [(*path, child) for child in inner]
     return found
 
 
-def _path(func: Func, key: Var | BlockId) -> tuple[Stmt, ...] | None:
-    if key is func.root.id:
-        return (func.root,)
-    for top in func.root.body:
-        if path := (top.facts.get(_paths) or _paths(top)).get(key):
-            return (func.root, *path)
+@cached_fact
+def _child_paths(parent: Stmt) -> list[dict[Var | BlockId | None, Body]]:
+    return facts_of(_paths, children(parent))
+
+
+def _path_below(parent: Stmt, key: Var | BlockId) -> Body | None:
+    tables = _child_paths(parent)
+    for paths in tables:
+        if key in paths:
+            return paths[key]
+    for child, paths in zip(children(parent), tables):
+        if None in paths and (path := _path_below(child, key)):
+            return (child, *path)
     return None
+
+
+def _path(func: Func, key: Var | BlockId) -> Body | None:
+    path = () if key is func.root.id else _path_below(func.root, key)
+    return None if path is None else (func.root, *path)
 
 
 def find_block(func: Func, block: BlockRef | BlockId) -> Site[Block]:
@@ -177,12 +192,14 @@ def _kind_of(value: object) -> str:
 
 def all_blocks(func: Func) -> list[Block]:
     """The root, and then the others in program order."""
-    return [func.root, *[block for top in func.root.body for block in _blocks(top)]]
+    return list(_blocks(func.root))
 
 
 @cached_fact
-def _blocks(top: Stmt) -> list[Block]:
-    return [node for path in _paths(top).values() if isinstance(node := path[-1], Block)]
+def _blocks(stmt: Stmt) -> list[Block]:
+    inner = children(stmt)
+    below = _blocks(inner[0]) if len(inner) == 1 else list(chain.from_iterable(facts_of(_blocks, inner)))
+    return [stmt, *below] if isinstance(stmt, Block) else below
 
 
 def child_blocks(body: Iterable[Stmt]) -> list[Block]:
@@ -206,5 +223,5 @@ def describe(node: Stmt) -> str:
     if isinstance(node, Block):
         return f"block {node.name}"
     assert isinstance(node, For)
-    names = [block.name for block in child_blocks(node.body)]
-    return f"loop {node.var.name}" + (f" of block {names[-1]}" if names else "")
+    last = next((blocks[-1] for stmt in reversed(node.body) if (blocks := child_blocks([stmt]))), None)
+    return f"loop {node.var.name}" + (f" of block {last.name}" if last else "")

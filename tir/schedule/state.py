@@ -13,6 +13,7 @@ from tir.ir.errors import ProgramError, ScheduleError
 from tir.ir.stmt import Func
 from tir.schedule.marks import recheck_marks
 from tir.schedule.step import BlockRef, Handle, IntRef, LoopRef, Step
+from tir.schedule.trials import forget_trial
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -114,6 +115,7 @@ def primitive(
                 plain["rng"] = sch.random
             after, outputs = run(before, *(plain.pop(variadic) if variadic else ()), **plain)
             if after is not before:
+                forget_trial(before)
                 recheck_marks(before, after, keeps_marks)
         except BaseException as error:
             sch.restore(before, count)
