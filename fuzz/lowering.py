@@ -15,7 +15,7 @@ import numpy as np
 import tir
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from support.lowering_cases import as_if_large, assert_every_pass_is_right, random_case, results
+from support.lowering_cases import assert_every_pass_is_right, random_case, results
 
 
 def trial(seed, through, show):
@@ -40,8 +40,7 @@ def main():
     with tempfile.TemporaryDirectory() as os.environ["TIR_CACHE_DIR"]:
         for seed in range(options.first, options.first + options.count):
             try:
-                with as_if_large(seed % 4 > 0):
-                    trial(seed, options.through, options.show)
+                trial(seed, options.through, options.show)
             except Exception as error:
                 failures += 1
                 place = traceback.extract_tb(error.__traceback__)[-1]

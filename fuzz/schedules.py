@@ -5,6 +5,7 @@ python fuzz/schedules.py FIRST_SEED COUNT [--through interpreter|lowering|c] [--
 
 import argparse
 import collections
+import dataclasses
 import os
 import random
 import re
@@ -26,7 +27,9 @@ TARGETS = ("x86-64-v2", "x86-64-v3", "x86-64-v4")
 def trial(seed, through="c", tally=None, show=False):
     """Raises if the schedule drawn from `seed` goes wrong."""
     rng = random.Random(seed)
-    sch = tir.Schedule(random_program(rng))
+    func = random_program(rng)
+    # Lowering would otherwise spare these small programs most of its passes.
+    sch = tir.Schedule(dataclasses.replace(func, attrs={**func.attrs, "small_code": 0}) if seed % 3 else func)
     try:
         refusals = random_schedule(sch, rng, rng.randint(1, 16))
     finally:

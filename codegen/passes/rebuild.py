@@ -228,10 +228,18 @@ def tightened(loop: For) -> Body:
     if limits:
         bounds = narrowed(span(loop.start, loop.extent), loop.var, limits)
         if bounds.extent.terms and bounds.extent.hi > 1:
-            result = (replace(loop, start=bounds.lo.expr, extent=bounds.extent.expr),)
+            result = (replace(loop, start=bounds.lo.expr, extent=_as_minimum(bounds.extent)),)
         else:
             result = over(loop, bounds.lo, bounds.extent)
     return guarded(build.all_of(outside), result)
+
+
+def _as_minimum(extent: Linear) -> Expr:
+    """`min(a, b) + 1` as `min(a + 1, b + 1)`, which shows the whole tile and the edge."""
+    atom = (extent - extent.const).as_atom()
+    if atom is None or not build.is_op(atom, Op.MIN):
+        return extent.expr
+    return linear(build.minimum(*[_as_minimum(linear(side) + extent.const) for side in atom.args])).expr
 
 
 def strips(loop: For, width: int) -> tuple[For, Linear, Expr]:

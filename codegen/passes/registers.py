@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations, groupby
 
 from tir.codegen.passes.effort import by_effort
-from tir.codegen.passes.nests import accumulated, has_loop, is_lazy, place, stores
+from tir.codegen.passes.nests import accumulated, has_loop, is_lazy, place, places, stores
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import INDEX
@@ -47,12 +47,18 @@ def _promoted(body: Body, target: Target, small: bool) -> Body:
     loops = [stmt for stmt in body if isinstance(stmt, For) and stmt.kind is not LoopKind.PARALLEL]
     local = [stmt.buffer for stmt in body if isinstance(stmt, Allocate)]
     updated = [buffer for loop in loops for buffer in accumulated(loop)] + _stored_again(body)
-    for buffer in dict.fromkeys(local + updated):
+    swept = _swept(loops)
+    for buffer in dict.fromkeys([buffer for buffer in local if buffer not in swept] + updated):
         if buffer.scope != "register":
             body = _with_registers(body, buffer, target, small)
     return tuple(
         map_bodies(stmt, lambda inner: _promoted(inner, target, small)) if has_loop(stmt) else stmt for stmt in body
     )
+
+
+def _swept(loops: list[For]) -> set[Buffer]:
+    """The buffers in which one of `loops` moves from element to element."""
+    return {at.buffer for loop in loops for at in places(loop) if loop.var in at.vars}
 
 
 def _stored_again(body: Body) -> list[Buffer]:

@@ -26,6 +26,7 @@ from tir.ir.stmt import Body, For, LoopKind, Stmt, Store
 from tir.ir.visit import allocated_buffers, loaded_buffers, map_bodies, stored_buffers
 
 _HEAVIEST = 128
+_LONGEST_TASK = 16  # Statements.
 _MOST_OUTPUTS = 3  # Each takes a way of the L1 cache, and a share of the registers once rows are jammed.
 
 
@@ -57,7 +58,7 @@ def _joined(body: Body, target: Target, join: Callable[[For, For, Target], For |
 
 
 def _as_one_task(first: For, second: For, target: Target) -> For | None:
-    if first.kind is not LoopKind.PARALLEL or _range(first) != _range(second):
+    if first.kind is not LoopKind.PARALLEL or _range(first) != _range(second) or len(first.body) > _LONGEST_TASK:
         return None
     loop = replace(first, body=first.body + Rebuilder({second.var: first.var}).body(second.body))
     outside = [at for at in places(loop) if at.buffer not in allocated_buffers(loop)]

@@ -26,7 +26,7 @@ from tir.ir.dtype import INDEX, INT32, dtype_of
 from tir.ir.expr import COMPARISONS, FALSE, TRUE, ZERO, Apply, Const, Expr, Load, Op, Var
 from tir.ir.index import Linear, at_least_zero, constant, linear, slack
 from tir.ir.stmt import Body, For, If, Let, LoopKind, Stmt, Store
-from tir.ir.visit import loaded_buffers, map_bodies, postorder, stored_buffers, walk
+from tir.ir.visit import loaded_buffers, map_bodies, own_exprs, postorder, stored_buffers, walk
 
 _NARROWEST_REGISTER = 16  # Bytes.
 _RECURSION_DEPTH = 40
@@ -107,7 +107,7 @@ def _in_vectors(loop: For, target: Target) -> Body:
         var = counter(loop.var.name, ZERO, count.expr)
         offset = linear(var) * lanes if count.hi > 1 else constant(0)
         widener = _Widener(loop.var, first + offset, lanes, width)
-        body = widener.body(loop.body, TRUE if active is None else widener.below(active - offset))
+        body = widener.whole_body(loop.body, TRUE if active is None else widener.below(active - offset))
         exists = (count if active is None else active) - 1
         return (For(var, count.expr, body),) if count.hi > 1 else guarded(at_least_zero(exists), body)
 
@@ -153,6 +153,7 @@ class _Widener:
         self._var = var
         self._lets: dict[Var, Expr] = {}
         self._known: dict[tuple[Expr, Expr], Expr] = {}
+        self._needed: dict[Load, Expr] = {}  # What each iteration touches anyway needs no mask but the loop's.
         self._never_empty: set[Expr] = {TRUE}
 
     def below(self, limit: Linear) -> Expr:
@@ -169,6 +170,11 @@ class _Widener:
         numbers = build.ramp(Const(0, self._mask_type), Const(1, self._mask_type), self._lanes)
         limit = build.cast(self._mask_type, clamped)
         return decided(build.le(limit, numbers) if c > 0 else build.lt(numbers, limit))
+
+    def whole_body(self, body: Body, mask: Expr) -> Body:
+        plain = [expr for stmt in body for expr in own_exprs(stmt)]
+        self._needed = dict.fromkeys(_surely_loaded(plain) + [place(s) for s in body if isinstance(s, Store)], mask)
+        return self.body(body, mask)
 
     def body(self, body: Body, mask: Expr) -> Body:
         return () if mask is FALSE else tuple(new for stmt in body for new in self._stmt(stmt, mask))
@@ -283,6 +289,7 @@ class _Widener:
         return build.with_args(test, _narrowed(tuple(map(self._index, test.args))))
 
     def _load(self, load: Load, mask: Expr) -> Expr:
+        mask = mask if any(index.has_load for index in load.indices) else self._needed.get(load, mask)
         indices = tuple(self._expr(index, mask) for index in load.indices)
         vector = Load(load.buffer, indices)
         shared = vector.dtype.lanes == 1
@@ -321,6 +328,15 @@ class _Widener:
 
 def _eager_args(expr: Expr) -> tuple[Expr, ...]:
     return expr.args[:1] if is_lazy(expr) else expr.args
+
+
+def _surely_loaded(roots: list[Expr]) -> list[Load]:
+    seen: dict[Expr, None] = {}
+    while roots:
+        if (expr := roots.pop()).has_load and expr not in seen:
+            seen[expr] = None
+            roots += _eager_args(expr)
+    return [expr for expr in seen if isinstance(expr, Load)]
 
 
 def _narrowed(values: tuple[Expr, ...]) -> tuple[Expr, ...]:

@@ -1,5 +1,7 @@
 """Whatever the schedule and the target, each pass gives a program that prints, parses and has the same answer."""
 
+import random
+
 import numpy as np
 import pytest
 from support.lowering_cases import (
@@ -13,21 +15,32 @@ from support.lowering_cases import (
 )
 
 import tir
+from tir.testing.assertions import assert_same_answer
+from tir.testing.random_programs import random_program
+from tir.testing.random_steps import random_schedule
+from tir.testing.random_values import random_arguments
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(50))
 def test_every_pass_keeps_the_answer(seed):
     _, sch, target, arrays = random_case(seed)
-    with as_if_large(seed % 4 > 0):
-        assert_every_pass_is_right(sch, target, arrays)
+    assert_every_pass_is_right(sch, target, arrays)
 
 
-@pytest.mark.parametrize("seed", range(100, 130))
+@pytest.mark.parametrize("seed", range(100, 120))
 def test_the_c_has_the_same_answer(seed):
     func, sch, target, arrays = random_case(seed)
     expected = results(func, arrays)
     tir.build(sch, target=target if target.runs_on(tir.Target.host()) else None)(*arrays)
     np.testing.assert_equal(arrays, expected)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_programs_keep_their_answer_as_large_ones(seed):
+    rng = random.Random(seed)
+    sch = tir.Schedule(as_if_large(random_program(rng)))
+    random_schedule(sch, rng, 8)
+    assert_same_answer(sch.func, tir.lower(sch, rng.choice(TARGETS)), random_arguments(sch.original, rng))
 
 
 @pytest.mark.parametrize("make", PROGRAMS)

@@ -1,12 +1,11 @@
 """Small programs of every shape that lowering treats apart, and seeded random schedules of them."""
 
 import random
-from unittest import mock
+from dataclasses import replace
 
 import numpy as np
 
 import tir
-from tir.codegen.passes import effort
 from tir.ir.index import linear
 from tir.ir.stmt import Block
 from tir.ir.visit import substitute, walk
@@ -197,12 +196,17 @@ def _random_step(sch, rng):
         sch.decompose_reduction(block, loop)
 
 
+def as_if_large(func):
+    """Lowering then spends on a small program the code that it keeps for large ones."""
+    return replace(func, attrs={**func.attrs, "small_code": 0})
+
+
 def random_case(seed):
     """(program, a random schedule of it, a target, arguments)."""
     rng = random.Random(seed)
     sizes = {"h": rng.choice([1, 2, 5, 7, 8, 13, 18]), "w": rng.choice([1, 3, 8, 16, 19, 32, 37, 70, 96])}
     func = rng.choice(PROGRAMS)(*[name if rng.random() < 0.3 else size for name, size in sizes.items()])
-    sch = tir.Schedule(func)
+    sch = tir.Schedule(as_if_large(func) if seed % 4 else func)
     for _ in range(rng.randrange(14)):
         try:
             _random_step(sch, rng)
@@ -215,11 +219,6 @@ def results(program, arrays):
     copies = [array.copy() for array in arrays]
     tir.interpret(program, *copies)
     return copies
-
-
-def as_if_large(wanted=True):
-    """Makes lowering spend on small programs the code that it keeps for large ones."""
-    return mock.patch.object(effort, "LARGE_WORK", 0 if wanted else effort.LARGE_WORK)
 
 
 def assert_every_pass_is_right(program, target, arrays):

@@ -1,0 +1,166 @@
+"""What makes the code fast can be seen in the lowered program, without timing it."""
+
+import numpy as np
+import pytest
+from support import lowering_cases as cases
+from support.lowering_cases import TARGETS, arrays_for, as_if_large, program, results, stage
+
+import tir
+from tir.codegen.passes.nests import accumulated, data_nodes, is_innermost, loads, stores
+from tir.ir.build import is_op
+from tir.ir.expr import Op
+from tir.ir.stmt import Allocate, For, If, LoopKind
+from tir.ir.visit import own_exprs, postorder, walk
+
+WIDE, NARROW = TARGETS[:2]
+each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+
+
+def lowered(sch, target=WIDE, **sizes):
+    """Checks the answer too."""
+    func, result = getattr(sch, "original", sch), tir.lower(sch, target)
+    arrays = arrays_for(func, sizes)
+    np.testing.assert_equal(results(result, arrays), results(func, arrays))
+    return result
+
+
+def loops(func):
+    return [stmt for stmt in walk(func.root) if isinstance(stmt, For)]
+
+
+def inner_loops(func):
+    return list(filter(is_innermost, loops(func)))
+
+
+def tiled_product(func, rows, columns):
+    sch = tir.Schedule(as_if_large(func))
+    i, j, k = sch.get_loops(sch.get_block(func.root.body[0].body[0].body[0].body[0].name))
+    (i0, i1), (j0, j1) = sch.split(i, [None, rows]), sch.split(j, [None, columns])
+    sch.reorder(j0, i0, k, i1, j1)
+    sch.vectorize(j1)
+    return sch
+
+
+@pytest.mark.parametrize("target", [WIDE, NARROW], ids=lambda target: target.name)
+@pytest.mark.parametrize("shape", [(12, 64), (13, 67), ("h", "w")])
+def test_every_tile_of_a_product_accumulates_in_registers(shape, target):
+    sch = tiled_product(cases.matmul(*shape), 6, target.vector_bytes // 2)
+    reductions = [loop for loop in inner_loops(lowered(sch, target, h=7, w=45)) if accumulated(loop)]
+    assert {store.buffer.scope for loop in reductions for store in stores(loop)} == {"register"}
+    assert max(len(stores(loop)) for loop in reductions) == 12
+
+
+@each_target
+def test_a_tile_too_large_for_the_registers_is_cut_up(target):
+    func = lowered(tiled_product(cases.matmul(16, 64, 8), 16, 64), target)
+    (reduction,) = [loop for loop in inner_loops(func) if accumulated(loop)]
+    assert 8 <= len(stores(reduction)) < target.registers
+
+
+@each_target
+def test_the_steady_state_has_no_clamp_or_padding_test(target):
+    for make, padding in ((cases.clamped_blur, "E"), (cases.padded_conv, "P")):
+        sch = tir.Schedule(as_if_large(make(3, 400)))
+        sch.compute_inline(sch.get_block(padding))
+        steady = next(loop for loop in inner_loops(lowered(sch, target)) if (loop.length or 0) >= 4)
+        moving = [e for e in postorder(*[e for s in walk(*steady.body) for e in own_exprs(s)]) if steady.var in e.vars]
+        assert all(store.value.dtype.lanes > 1 for store in stores(steady))
+        assert not any(is_op(e, op) for e in moving for op in (Op.MIN, Op.MAX, Op.LT, Op.LE))
+
+
+def test_a_fused_loop_leaves_no_division_inside():
+    sch = tir.Schedule(program({"X": (9, 100), "B": (9,), "Y": (9, 100)}, {}, stage("Y", (9, 100), "X[i, j] * B[i]")))
+    sch.vectorize(sch.split(sch.fuse(*sch.get_loops(sch.get_block("Y"))), [None, 64])[1])
+    text = lowered(sch).script()
+    assert "//" not in text and "%" not in text and "Ramp" in text
+
+
+@each_target
+@pytest.mark.parametrize("width", [128, 129, 143, "w"])
+def test_partial_sums_stay_in_registers(width, target):
+    func = lowered(as_if_large(cases.normalize(2, width)), target, w=77)
+    partial = [s.buffer for s in walk(func.root) if isinstance(s, Allocate) and "partial" in s.buffer.name]
+    assert len(partial) == 2 and {buffer.scope for buffer in partial} == {"register"}
+
+
+def test_neighbouring_rows_of_a_stencil_share_their_loads():
+    func = program({"X": (21, 96), "Y": (19, 96)}, {}, stage("Y", (19, 96), "X[i, j] + X[i + 1, j] + X[i + 2, j]"))
+    sweep = inner_loops(lowered(as_if_large(func)))[0]
+    assert (len(stores(sweep)), len(loads(sweep))) == (8, 10)
+
+
+def test_rows_that_depend_on_each_other_are_not_jammed():
+    value = "X[i, j] + X[i + 1, j] + X[i + 2, j] + Y[i, j + 1]"
+    func = program({"X": (10, 64), "Y": (9, 65)}, {}, stage("Y", (8, 64), value, target="Y[i + 1, j]"))
+    lowered(as_if_large(func))
+
+
+def test_sibling_stages_share_a_sweep():
+    stages = stage("S", (2, 128), "X[i, j] + X[i, j + 1]"), stage("D", (2, 128), "X[i, j] - X[i, j + 1]")
+    (sweep,) = inner_loops(lowered(as_if_large(program({"X": (2, 129), "S": (2, 128), "D": (2, 128)}, {}, *stages))))
+    assert len(loads(sweep)) == 2
+
+
+@pytest.mark.parametrize(("row", "regions"), [("i", 1), ("3 - i", 2)])
+def test_parallel_loops_join_only_if_each_row_feeds_itself(row, regions):
+    stages = stage("U", (4, 64), "X[i, j] + X[i, j]"), stage("Y", (4, 32), f"U[{row}, 2 * j]")
+    sch = tir.Schedule(as_if_large(program({"X": (4, 64), "U": (4, 64), "Y": (4, 32)}, {}, *stages)))
+    for name in "UY":
+        sch.parallel(sch.get_loops(sch.get_block(name))[0])
+    passes = [name for name in tir.codegen.lower.pass_names() if name != "serialize_small_work"]
+    assert sum(loop.kind is LoopKind.PARALLEL for loop in loops(tir.lower(sch, WIDE, passes))) == regions
+    lowered(sch)
+
+
+def test_a_stage_that_a_loop_does_not_change_is_computed_once():
+    sch = tir.Schedule(cases.normalize(2, 6))
+    sch.compute_at(sch.get_block("S"), sch.get_loops(sch.get_block("Y"))[1])
+    passes = ["compact_buffers", "erase_blocks", "hoist_stages"]
+    stats = tir.interpret(tir.lower(sch, WIDE, passes), *arrays_for(sch.func, {}))
+    assert stats.stores["S"] == 2 * (1 + 6)
+    lowered(sch)
+
+
+def test_a_transposed_operand_is_gathered_once():
+    func = lowered(tiled_product(cases.dense(24, 16, 16), 6, 16))
+    reductions = [loop for loop in inner_loops(func) if accumulated(loop)]
+    assert {load.buffer.name for loop in reductions for load in loads(loop)} & {"B", "B_packed"} == {"B_packed"}
+
+
+@each_target
+def test_a_transpose_is_made_of_whole_loads_and_shuffles(target):
+    func = lowered(program({"X": (32, 32), "Y": (32, 32)}, {}, stage("Y", (32, 32), "X[j, i]")), target)
+    large = lowered(as_if_large(program({"X": (32, 32), "Y": (32, 32)}, {}, stage("Y", (32, 32), "X[j, i]"))), target)
+    assert all(load.indices[0].dtype.lanes == 1 < load.dtype.lanes for load in loads(large.root))
+    assert len(func.script()) < len(large.script())
+
+
+def test_a_choice_needs_no_mask_for_what_is_loaded_anyway():
+    value = "T.if_then_else(X[i] < T.float32(1) or X[i] > T.float32(3), X[i], -X[i])"
+    func = lowered(program({"X": (64,), "Y": (64,)}, {}, stage("Y", (64,), value)))
+    nodes = data_nodes(*[e for stmt in walk(func.root) for e in own_exprs(stmt)])
+    assert any(is_op(e, Op.SELECT) for e in nodes) and not any(is_op(e, Op.IF_THEN_ELSE) for e in nodes)
+
+
+def test_without_masks_a_long_tail_is_one_more_vector():
+    func = program({"X": (95,), "Y": (95,)}, {}, stage("Y", (95,), "X[i] + X[i]"), dtype="uint16")
+    assert {store.value.dtype.lanes for store in stores(lowered(func, NARROW).root)} == {16}
+    in_place = program({"Y": (95,)}, {}, stage("Y", (95,), "@ + @"), dtype="uint16")
+    assert not any(isinstance(stmt, If) for stmt in walk(lowered(in_place, NARROW).root))
+
+
+@each_target
+@pytest.mark.parametrize("size", [1_000_003, "w"])
+def test_a_ragged_elementwise_kernel_is_short(size, target):
+    sch = tir.Schedule(program(dict.fromkeys("ABC", (size,)), {}, stage("C", (size,), "A[i] * B[i] + A[i]")))
+    outer, inner = sch.split(sch.get_loops(sch.get_block("C"))[0], [None, 64])
+    sch.parallel(outer)
+    sch.vectorize(inner)
+    source = tir.emit_c(sch, target=target).source
+    assert "omp parallel for" in source and "vector_size" in source and source.count("\n") < 120
+
+
+def test_small_work_starts_no_threads():
+    sch = tir.Schedule(cases.matmul(4, 16))
+    sch.parallel(sch.get_loops(sch.get_block("C"))[0])
+    assert "omp parallel" not in tir.emit_c(sch).source
