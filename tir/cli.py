@@ -167,7 +167,7 @@ def emit(options: Options) -> None:
     stem = path.with_suffix("") if path.suffix in (".c", ".h") else path
     for suffix, text in ((".c", c.source), (".h", c.header)):
         _write(options, Path(f"{stem}{suffix}"), text.encode())
-    print(f"wrote {stem}.c and {stem}.h; compile with {' '.join(c.flags)}")
+    print(f"wrote {stem}.c and {stem}.h; compile with {' '.join(c.flags)}, and link with -lm")
 
 
 def run(options: Options) -> None:
@@ -249,11 +249,7 @@ def _schedule(options: Options) -> Schedule:
     sch = tir.Schedule(func, seed=options.seed)
     repairs = []
     if options.trace is not None:
-        trace = tir.Trace.load(options.trace, func)
-        try:
-            repairs = trace.apply(sch, remove_postproc=options.postproc)
-        except tir.ScheduleError as error:
-            raise tir.ScheduleError(f"{options.trace}: {error}", error.counterexample) from None
+        repairs = tir.Trace.load(options.trace, func).apply(sch, remove_postproc=options.postproc)
     if (options.postproc or any(repair.drops_postproc for repair in repairs)) and not tir.postproc.apply(sch):
         raise tir.ScheduleError("a postprocessor rejected the schedule")
     return sch

@@ -70,6 +70,8 @@ def test_numbers_take_the_type_beside_them():
         (lambda X, k: te.compute(4, lambda i: X[i, i]), "given 2 indices"),
         (lambda X, k: te.function(te.compute(4, lambda i: X[i])), "not among the parameters"),
         (lambda X, k: te.function(te.compute(4, lambda i: te.scalar("a"))), "a is used"),
+        (lambda X, k: 2 * X, "arithmetic is on elements"),
+        (lambda X, k: te.compute(4, lambda i: float(X[i])), "use te.exp"),
         (lambda X, k: te.einsum("i,i", X, te.placeholder(5)), "4 in one place and 5"),
     ],
 )

@@ -110,7 +110,7 @@ def test_check_against_another_program(run):
         ("run trace.py", "no @T.prim_func"),
         ("apply matmul.py --trace matmul.py", "matmul.py:"),
         ("apply matmul.py --trace .", "database_workload.json"),
-        ("check matmul.py --trace racy.py", "racy.py: step 4 (parallel): cannot make loop k"),
+        ("check matmul.py --trace racy.py", "racy.py:5:1: step 4 (parallel): cannot make loop k"),
         ("apply outside.py", "outside.py: the read of B["),
         ("apply matmul.py --passes nothing", "no pass named"),
         ("emit matmul.py --target z80", "unknown target"),

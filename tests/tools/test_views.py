@@ -63,11 +63,16 @@ def test_the_profile_finds_the_stage_with_nearly_all_the_work():
     assert stages["heavy"].time_share > stages["light"].time_share
 
 
+def test_a_loop_shows_as_its_text():
+    sch = blur(4, 8)
+    assert repr(sch.get(sch.get_loops("Y")[1])).startswith('for x in range(8):\n    with T.block("Y"):')
+
+
 def test_html_keeps_users_text_as_text():
     text = 'def main(A: T.Buffer((9,))):\n for i in range(8):\n  with T.block("<script>"):\n   A[i + 1] = A[i]'
     sch = tir.Schedule(tir.parse(text))
     with pytest.raises(tir.ScheduleError) as caught:
         sch.parallel(sch.get_loops("<script>")[0])
-    for shown in (sch.func, sch, sch.trace, tir.explain(sch)):
+    for shown in (sch.func, sch, sch.trace, tir.explain(sch), sch.func.nest(), sch.trace.diff(sch.func)):
         assert "<script" not in shown._repr_html_() and "&lt;" in shown._repr_html_()
     assert "<th>element</th><td>A[" in caught.value.counterexample._repr_html_()

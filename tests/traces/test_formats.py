@@ -158,7 +158,7 @@ def test_unsupported_steps_are_named_with_their_position(sch, kind, method):
 
 
 def test_a_refused_replay_changes_nothing_and_keeps_its_counterexample(sch):
-    with pytest.raises(tir.ScheduleError, match=r"step 3 \(parallel\): cannot make loop k") as caught:
+    with pytest.raises(tir.ScheduleError, match=r"<text>:4:1: step 3 \(parallel\): cannot make loop k") as caught:
         tir.Trace.parse(LOOPS + "sch.unroll(l1)\nsch.parallel(l3)").apply(sch)
     assert caught.value.counterexample.buffer == "C"
     assert sch.func is sch.original and not sch.trace.steps
@@ -172,7 +172,7 @@ def test_a_refused_replay_changes_nothing_and_keeps_its_counterexample(sch):
         ("sch.split(l9, [None, 2])", "3:11: no earlier step makes l9"),
         ("sch.parallel()", "needs the argument loop"),
         ("sch.parallel(l1, l2)", "too many"),
-        ("l4, l5 = sch.get_loops(b0)", "has 3 results"),
+        ("l4, l5 = sch.get_loops(b0)", r"has 3 results for this program \(loops i, j, k\)"),
         ("open('made', 'w')", "never executed"),
         ("sch.annotate(b0, 'k', open('made', 'w'))", "open is not supported"),
         ("for loop in (l1, l2): sch.unroll(loop)", "never executed"),

@@ -19,6 +19,18 @@ _STYLES = {
 }
 
 
+class Listing(str):
+    """Text that a prompt or a notebook shows as its lines, not in quotes."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return str.__str__(self)
+
+    def _repr_html_(self) -> str:
+        return code_html(self)
+
+
 def code_html(text: str) -> str:
     def coloured(token: re.Match[str]) -> str:
         escaped = html.escape(token[0], quote=False)

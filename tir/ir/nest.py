@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from tir.ir.dtype import INDEX
 from tir.ir.expr import TRUE, ZERO, Buffer
+from tir.ir.html import Listing
 from tir.ir.stmt import Allocate, Block, Body, For, Func, If, LoopKind, Stmt, Store
 from tir.ir.visit import allocated_buffers, children, loaded_buffers, stored_buffers
 
@@ -22,7 +23,7 @@ _KINDS = {
 def nest_text(func: Func) -> str:
     params = ", ".join(f"{p.name}: {buffer_type(p) if isinstance(p, Buffer) else p.dtype}" for p in func.params)
     lines = [*map(_allocation, func.root.allocs), *_lines(func.root.body)]
-    return "\n".join([f"{func.name}({params})", *_indented(lines)])
+    return Listing("\n".join([f"{func.name}({params})", *_indented(lines)]))
 
 
 def buffer_type(buffer: Buffer) -> str:

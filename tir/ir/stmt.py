@@ -32,18 +32,23 @@ class AxisKind(Enum):
     OPAQUE = "opaque"
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Stmt:
     facts: dict[object, Any] = field(default_factory=dict, init=False, repr=False)  # See `cached_fact`.
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), tuple(getattr(self, member.name) for member in fields(self) if member.init)
 
+    def __repr__(self) -> str:
+        from tir.ir.printer import body_text
+
+        return body_text((self,))
+
 
 Body: TypeAlias = tuple[Stmt, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Store(Stmt):
     """Writes one element, or one per lane, in lane order, if an index is a vector."""
 
@@ -52,7 +57,7 @@ class Store(Stmt):
     value: Expr
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Let(Stmt):
     """Evaluates `value` here, and names it for the rest of the enclosing body."""
 
@@ -60,14 +65,14 @@ class Let(Stmt):
     value: Expr
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Allocate(Stmt):
     """A fresh, unwritten temporary that lives for the rest of the enclosing body."""
 
     buffer: Buffer
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Check(Stmt):
     """Unless `condition` holds, the rest of the enclosing body is skipped and the kernel reports an error."""
 
@@ -75,14 +80,14 @@ class Check(Stmt):
     message: str
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class If(Stmt):
     condition: Expr
     body: Body
     orelse: Body = ()
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class For(Stmt):
     """Runs `body` once for each value of `var` in [start, start + extent). Make `var` with `loop_var`."""
 
@@ -128,7 +133,7 @@ class BlockId:
     __slots__ = ()
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Block(Stmt):
     """If `predicate` holds: binds the axes, runs `init` if all reduce axes are at their start, then runs `body`.
 

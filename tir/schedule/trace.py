@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import Const, Expr, Var
-from tir.ir.html import code_html
+from tir.ir.html import Listing, code_html
 from tir.ir.stmt import Block, Func
 from tir.ir.visit import substitute
 from tir.schedule import trace_json, trace_python
@@ -48,11 +49,25 @@ class RepairWarning(UserWarning):
     """A replay had to change a decision."""
 
 
+@dataclass(frozen=True)
+class _Origin:
+    """Where a trace was read from, for the messages of its replays."""
+
+    source: Source | str | None = None  # Python text, or the place of some JSON.
+    places: Sequence[ast.AST] = ()
+
+    def placed(self, position: int, message: str) -> str:
+        if isinstance(self.source, Source):
+            return str(self.source.error(self.places[position], message))
+        return f"{self.source}: {message}" if self.source else message
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace:
     """Steps count from 0, as TVM's decisions do. Two traces are equal if they print the same."""
 
     steps: tuple[Step, ...] = ()
+    _origin: _Origin = field(default_factory=_Origin)
 
     @staticmethod
     def from_json(data: Any) -> Trace:
@@ -62,7 +77,7 @@ class Trace:
     @staticmethod
     def parse(text: str) -> Trace:
         """From the Python that TVM prints, whole or as bare lines. It is never executed."""
-        return Trace(trace_python.read_steps(Source(text, "<text>", ScheduleError)))
+        return _from_python(text, "<text>")
 
     @staticmethod
     def load(path: str | os.PathLike[str], program: Any = None) -> Trace:
@@ -78,7 +93,7 @@ class Trace:
         text = read_text(path, ScheduleError)
         if text.lstrip().startswith(("[", "{")):
             return _from_json_text(text, os.fspath(path))
-        trace = Trace(trace_python.read_steps(Source(text, os.fspath(path), ScheduleError)))
+        trace = _from_python(text, os.fspath(path))
         if not trace.steps and "pass" not in text:
             raise ScheduleError(f"{path} holds no trace")
         return trace
@@ -117,10 +132,10 @@ class Trace:
             changes = list(difflib.unified_diff(before, after, n=1, lineterm=""))[3:]  # After the header.
             lines += ["    ..." if change.startswith("@@") else f"  {change}" for change in changes]
             func, before = sch.func, after
-        return "\n".join(lines)
+        return Listing("\n".join(lines))
 
     def without_postproc(self) -> Trace:
-        return Trace(tuple(takewhile(lambda step: step.name != "enter_postproc", self.steps)))
+        return Trace(tuple(takewhile(lambda step: step.name != "enter_postproc", self.steps)), self._origin)
 
     def apply(self, sch: Schedule, remove_postproc: bool = False) -> list[Repair]:
         """Replays every step, with its proof, or raises ScheduleError and leaves `sch` as it was.
@@ -148,7 +163,10 @@ class Trace:
     def replay(self, sch: Schedule) -> Iterator[Repair | None]:
         """Takes one step each time it is advanced, and yields that step's repair."""
         for position, step in enumerate(self.steps):
-            refuse_unsupported(position, step.name)
+            try:
+                refuse_unsupported(position, step.name)
+            except ScheduleError as error:
+                raise ScheduleError(self._origin.placed(position, str(error))) from None
         return self._taken(sch)
 
     def _taken(self, sch: Schedule) -> Iterator[Repair | None]:
@@ -157,11 +175,18 @@ class Trace:
             try:
                 replayer.take(step)
             except ScheduleError as error:
-                raise ScheduleError(f"{place(position, step.name)}: {error}", error.counterexample) from None
+                message = self._origin.placed(position, f"{place(position, step.name)}: {error}")
+                raise ScheduleError(message, error.counterexample) from None
             recorded = step.arguments.get("decision")
             used = recorded if recorded is None else sch.steps[-1].arguments["decision"]
             is_same = used == (list(recorded) if isinstance(recorded, tuple) else recorded) or used == recorded
             yield None if is_same else Repair(position, step.name, recorded, used)
+
+
+def _from_python(text: str, filename: str) -> Trace:
+    source = Source(text, filename, ScheduleError)
+    steps, places = trace_python.read_steps(source)
+    return Trace(steps, _Origin(source, places))
 
 
 def _from_json_text(text: str, filename: str) -> Trace:
@@ -177,7 +202,7 @@ def _from_json_text(text: str, filename: str) -> Trace:
 
 def _from_json_at(data: Any, where: str) -> Trace:
     try:
-        return Trace(trace_json.read_steps(data))
+        return Trace(trace_json.read_steps(data), _Origin(where))
     except ScheduleError as error:
         raise ScheduleError(f"{where}: {error}") from None
 
@@ -199,9 +224,9 @@ class _Replayer:
         primitive.method(self._sch, *positional, **arguments)
         outputs = self._sch.steps[-1].outputs
         if step.outputs and len(outputs) != len(step.outputs):
-            raise ScheduleError(
-                f"it has {len(outputs)} results for this program, but the trace names {len(step.outputs)}"
-            )
+            loops = [each.var.name for each in outputs if isinstance(each, LoopRef) and isinstance(each.var, Var)]
+            found = f"{len(outputs)} results for this program" + f" (loops {', '.join(loops)})" * bool(loops)
+            raise ScheduleError(f"it has {found}, but the trace names {len(step.outputs)}")
         self._handles.update(zip(step.outputs, outputs))
 
     def _argument(self, value: Any) -> Any:

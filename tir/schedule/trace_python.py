@@ -38,7 +38,8 @@ _GIVE_LISTS = frozenset(
 _WIDTHS = ("int32", "int64")
 
 
-def read_steps(source: Source) -> tuple[Step, ...]:
+def read_steps(source: Source) -> tuple[tuple[Step, ...], list[ast.AST]]:
+    """The steps, and where each is in the text."""
     reader = _Reader(source)
     for node in source.statements():
         for statement in node.body if isinstance(node, ast.FunctionDef) else [node]:
@@ -46,7 +47,7 @@ def read_steps(source: Source) -> tuple[Step, ...]:
                 reader.statement(statement)
             except RecursionError:
                 raise source.error(statement, "this is nested too deeply") from None
-    return tuple(reader.steps)
+    return tuple(reader.steps), reader.places
 
 
 def _is_step(node: ast.AST) -> bool:
@@ -70,6 +71,7 @@ class _WithoutWidths(ast.NodeTransformer):
 class _Reader:
     def __init__(self, source: Source) -> None:
         self.steps: list[Step] = []
+        self.places: list[ast.AST] = []
         self._source = source
         self._names: dict[str, object] = {}  # Handles, and constants that a person has named.
 
@@ -103,6 +105,7 @@ class _Reader:
             message = error if self._source.has_placed(error) else f"{place(len(self.steps), name)}: {error}"
             raise self._source.error(call, message) from None
         self.steps.append(Step(name, arguments, tuple([new_handle(name, output) for output in outputs])))
+        self.places.append(ast.copy_location(ast.Pass(), call))
         return self.steps[-1]
 
     def _arguments(self, name: str, call: ast.Call) -> dict[str, object]:

@@ -44,6 +44,8 @@ def read_func(source: Source, name: str | None = None, constants: Mapping[str, o
         known = ", ".join(functions)
         problem = f"there is no function {name}{suggestion(name, functions)}" if name else "name one of the functions"
         message = f"{problem} (found: {known})" if functions else "there is no @T.prim_func function"
+        if len(statements) == 1 and callee(getattr(statements[0], "value", statements[0])) == "py":
+            message += "; to read a file, use tir.load"
         raise source.error(statements[0] if statements else ast.Pass(), message)
     node, before = functions[name or "main"]
     reader = _FuncReader(source, dict(constants or {}))

@@ -88,6 +88,9 @@ class Symbol:
             f"{self} is not known yet: use &, |, ~, te.where and te.maximum for and, or, not, if and max"
         )
 
+    def __float__(self) -> float:
+        raise ProgramError(f"{self} is not known yet: use te.exp and its like, not those of math, and .astype")
+
     def __repr__(self) -> str:
         return repr(self.expr)
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 import inspect
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NoReturn
 
 from tir.ir import build
 from tir.ir.dtype import INDEX, INT32, INT64
@@ -49,6 +49,12 @@ class Tensor:
         if len(parts) != len(self.shape):
             raise ProgramError(f"{self} is given {len(parts)} indices")
         return Symbol(build.load(self.buffer, [to_scalar_index(unwrapped(part)) for part in parts]))
+
+    def _refuse_arithmetic(self, other: object = None) -> NoReturn:
+        raise ProgramError(f"arithmetic is on elements, not on {self}: te.compute(X.shape, lambda i, j: X[i, j] + 1)")
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __neg__ = _refuse_arithmetic
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse_arithmetic
 
     def __repr__(self) -> str:
         name = self.buffer.name
@@ -184,7 +190,7 @@ sigmoid, erf, sin, cos = map(_math, ("sigmoid", "erf", "sin", "cos"))
 abs, floor, ceil, round = map(_math, ("abs", "floor", "ceil", "round"))
 
 
-def function(*params: Tensor | Symbol, name: str = "main") -> Func:
+def function(*params: Tensor | Symbol | Sequence[Tensor | Symbol], name: str = "main") -> Func:
     """The program with these parameters, in order: its inputs, its scalars and the tensors that it should output.
 
     A tensor without a name is called after the caller's variable that holds it.
@@ -193,7 +199,7 @@ def function(*params: Tensor | Symbol, name: str = "main") -> Func:
     assert frame and frame.f_back
     variables = reversed(list(frame.f_back.f_locals.items()))
     held_in = {value.buffer: key for key, value in variables if isinstance(value, Tensor) and not key.startswith("_")}
-    declared = [_parameter(param) for param in params]
+    declared = [_parameter(p) for given in params for p in (given if isinstance(given, Sequence) else [given])]
     if len({param.var if isinstance(param, Scalar) else param for param in declared}) < len(declared):
         raise ProgramError("a parameter is listed twice")
     return stages.function(name, declared, held_in)
