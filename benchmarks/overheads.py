@@ -1,7 +1,9 @@
-"""Times what surrounds a kernel: a call on tiny arrays beside np.add, and a cached build beside a fresh one."""
+"""Times what surrounds a kernel: a call on tiny arrays against np.add, a cached build, and a busy neighbour."""
 
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 import timeit
@@ -49,7 +51,21 @@ def builds():
         print(f"| {name:<22} | {fresh * 1e3:9.1f} | {cached * 1e3:10.2f} | {fresh / cached:13.0f}x |")
 
 
+def beside_a_busy_process():
+    sch = in_tir.hand_schedule("softmax", workloads.program("softmax"))
+    kernel, arrays = tir.build(sch), workloads.arguments(sch.func)
+    alone = timeit.repeat(lambda: kernel(*arrays), number=1, repeat=1000)
+    spin = "print(flush=True)\nfor _ in range(10**9): pass"
+    with subprocess.Popen([sys.executable, "-c", spin], stdout=subprocess.PIPE) as neighbour:
+        neighbour.stdout.readline()
+        crowded = timeit.repeat(lambda: kernel(*arrays), number=1, repeat=1000)
+        neighbour.kill()
+    alone, crowded = (statistics.fmean(times) * 1e3 for times in (alone, crowded))
+    print(f"\nsoftmax takes a mean of {alone:.2f} ms alone, and {crowded:.2f} ms beside a busy process.")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as os.environ["TIR_CACHE_DIR"]:
         calls()
         builds()
+        beside_a_busy_process()

@@ -66,7 +66,7 @@ class Compiler:
         with _running(command, folder) as process:
             output = process.communicate()[0].strip()
         if process.returncode or not library.exists():
-            needs_openmp = any(name in output for name in ("omp.h", "-lomp", "-lgomp", "libgomp"))
+            needs_openmp = any(name in output for name in ("-lomp", "-lgomp", "libgomp"))
             advice = (
                 "It lacks OpenMP: with clang, install libomp-dev." if needs_openmp else f"If it is old, {_INSTALL}."
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,22 +18,16 @@ _KEYWORDS = """
 _MACROS = "NULL EOF NAN INFINITY I complex errno linux unix i386 offsetof assert stdin stdout stderr unreachable"
 _OWN = "main workspace memory scratch status"
 _RESERVED = frozenset(f"{_KEYWORDS} {_MACROS} {_OWN}".split())
-# Helpers and vector types, and what <stdint.h>, <stddef.h> and <omp.h> declare.
+# Helpers and vector types, and what <stdint.h> and <stddef.h> declare.
 _RESERVED_FORM = re.compile(
     r"(\w+_)?[fiu](8|16|32|64)x\d+|\w+_[fiu](8|16|32|64)"
     r"|(u?int\w*|size|ptrdiff|wchar|max_align|nullptr|char\d+)_t"
     r"|(U?INT\w*|SIZE|PTRDIFF|WCHAR|WINT|SIG_ATOMIC)_(MIN|MAX|C|WIDTH)"
 )
 _RESERVED_START = re.compile(r"[_0-9]|omp_|kmp_|KMP_|GOMP_|TIR_|$")
-# A kernel of one of these names would clash with the C library's function, or take its place.
-_LIBRARY = re.compile(
-    r"""(a?(sin|cos|tan)h?|atan2|sincos|exp(2|10|m1)?|log(2|10|1p|b)?|pow|sqrt|cbrt|hypot|erfc?|[lt]?gamma|fabs|floor|ceil
-    |l{0,2}(round|rint|abs|div)|roundeven|nearbyint|trunc|fmod|modf|remainder|fma|fmax|fmin|fdim|frexp|ldexp|scalbn?|copysign
-    |nan|finite|isnan|isinf|signbit|conj|cabs|carg|creal|cimag|[jy][01n])[fl]?
-    |mem(cpy|set|move|cmp|chr)|str(n?(cpy|cat|cmp|len|dup)|r?chr|str)|[mc]alloc|realloc|free|alloca|bcopy|bzero|r?index|ffs
-    |abort|exit|[fs]?n?printf|[fs]?scanf|puts|f?(open|close|read|write)|fork|pipe|select|signal|time|clock|s?rand(om)?
-    |qsort|remove|rename|system|sleep|wait|link|sync|to(upper|lower)|is(alpha|digit|space|upper|lower)|std""",
-    re.VERBOSE,
+# The compilers know these as functions, though the C library does not export them.
+_BUILT_IN = re.compile(
+    r"(\w+?)(f16|d32|d64|d128)|alloca|signbit[fl]?|pow10[fl]?|ffsimax|va_\w+|gamma[fl]?_r|\w+_unlocked|std"
 )
 
 
@@ -46,7 +41,19 @@ def safe_name(name: str) -> str:
 def safe_function_name(name: str) -> str:
     if name == "main":
         return "kernel"
-    return f"{name}_kernel" if _LIBRARY.fullmatch(name) else safe_name(name)
+    return f"{name}_kernel" if _is_in_c_library(name) else safe_name(name)
+
+
+def _is_in_c_library(name: str) -> bool:
+    """A kernel of such a name would clash with the library's function, or take its place."""
+    if name != safe_name(name):
+        return False
+    if built_in := _BUILT_IN.fullmatch(name):
+        return not built_in[1] or _is_in_c_library(built_in[1])
+    try:
+        return hasattr(ctypes.CDLL("libm.so.6"), name)  # With libc, which it needs.
+    except OSError:  # Not glibc, so libm is a part of libc.
+        return hasattr(ctypes.CDLL(None), name)
 
 
 class Names:

@@ -120,6 +120,13 @@ def test_dlpack_tensors_are_written_in_place(add):
     np.testing.assert_array_equal(c, a + a[::-1, ::-1])
 
 
+def test_dense_dlpack_tensors_are_not_copied(add, monkeypatch):
+    arrays, passed = [read_only(numbers(4, 6)), numbers(4, 6), numbers(4, 6)], []
+    monkeypatch.setattr(add._library, "run", lambda *addresses: passed.extend(addresses))
+    add(arrays[0], *map(Tensor, arrays[1:]))
+    assert passed == [array.ctypes.data for array in arrays]
+
+
 def test_pytorch_tensors(add):
     torch = pytest.importorskip("torch")
     a, c = torch.rand(6, 4).T, torch.zeros(4, 6)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tomllib
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -16,6 +17,8 @@ from support.kernels import ADD, GATHER, ROWS
 from support.standalone import STRICT, TOOLCHAINS, run_standalone
 
 import tir
+from tir.codegen.c.names import safe_name
+from tir.ir.visit import reallocate
 from tir.testing.assertions import difference, results
 from tir.testing.random_programs import random_program
 from tir.testing.random_steps import random_schedule
@@ -108,7 +111,30 @@ def test_names_that_c_or_cpp_reserve(name, tmp_path):
     subprocess.run([toolchain.compiler, *STRICT, "-xc++", "-fsyntax-only", tmp_path / f"{c.name}.h"], check=True)
 
 
-@pytest.mark.parametrize("name", ["two words", "int", "2d", "free", "f(){} int g"])
+@pytest.mark.parametrize("name", ["gcc", "clang", "aarch64"])
+def test_no_macro_can_capture_a_name(name):
+    toolchain = TOOLCHAINS[name].require()
+    c = tir.emit_c(tir.parse(ROWS), target=toolchain.target)
+    macros = subprocess.check_output(
+        [toolchain.compiler, *c.flags, "-dM", "-E", "-"], input=c.source + c.header, text=True
+    )
+    names = re.findall(r"#define (\w+)", macros)
+    assert "SIZE_MAX" in names and [name for name in names if safe_name(name) in names] == []
+
+
+def test_names_stay_text(tmp_path):
+    hostile = '*/ #error injected \\\n??/ /* "é'
+    func = tir.parse(GATHER)
+    renamed = replace(func.params[0], name=hostile)
+    (root,) = reallocate((func.root,), func.params[0], renamed)
+    func = replace(func, name=hostile, params=(renamed, *func.params[1:]), root=root)
+    arguments = [np.ones(10, "float32"), np.full(40000, 10, "int32"), np.ones(40000, "float32")]
+    assert run_standalone(TOOLCHAINS["gcc"].require(), tmp_path, [(tir.emit_c(func), func, arguments)])[0][0] == 3
+
+
+@pytest.mark.parametrize(
+    "name", ["two words", "int", "2d", "free", "truncate", "cexp", "fabsf16", "va_end", "f(){} int g"]
+)
 def test_an_entry_that_c_cannot_name_is_refused(name):
     with pytest.raises(tir.BuildError, match="cannot name a function"):
         tir.emit_c(tir.parse(ADD), name)
