@@ -319,9 +319,10 @@ class _Widener:
             if isinstance(first, Const):
                 return first if first.lo else self._expr(expr.args[1], mask)
             return build.binary(Op.OR, first, self._expr(expr.args[1], both(mask, build.negate(first))))
-        a = self._expr(expr.args[1], both(mask, first))
+        taken = both(mask, first)
+        a = self._expr(expr.args[1], taken)
         b = self._expr(expr.args[2], both(mask, build.negate(first)))
-        if build.is_op(a, Op.IF_THEN_ELSE) and a.args[0].dtype.lanes > 1 and isinstance(expr.args[1], Load):
+        if build.is_op(a, Op.IF_THEN_ELSE) and a.args[0] is taken and isinstance(expr.args[1], Load):
             return build.select(a.args[0], a.args[1], b, Op.IF_THEN_ELSE)
         return build.select(first, a, b)
 
