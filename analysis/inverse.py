@@ -138,6 +138,14 @@ class Inverse:
         """Once every digit of `base` is known, so is `base`."""
         form, place, value = linear(base), 1, constant(0)
         digits = sorted([(*digit_of(atom)[1:], atom) for atom in self._digits[base]], key=lambda digit: digit[0])
+        below, radix, atom = digits[0]
+        moving = Linear({part: c for part, c in form.terms.items() if self._is_open(part)})
+        if below == 1 and radix and moving.hi - moving.lo < radix:  # It cannot come round, as in a folded buffer.
+            del self._digits[base]
+            self._joined.add(base)
+            offset = self._values[atom] - self._known_part(form) - moving.lo
+            self._equations.append((moving, offset % radix + moving.lo))
+            return
         for below, radix, atom in [*digits, (0, None, base)]:
             if below % place == 0 and below != place:
                 # Simplifying may have rewritten the digits in between, or the top ones, over another base.

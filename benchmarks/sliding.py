@@ -19,9 +19,9 @@ SLIDING = runpy.run_path(str(EXAMPLES / "sliding_windows.py"))["SCHEDULES"]
 in_tiles = runpy.run_path(str(EXAMPLES / "hand_schedules.py"))["in_tiles"]
 TILES = list(itertools.product((8, 32, 96), (256, 1280, 2560)))
 STAGES = {  # What is kept in a tile, last first. The other stages are inlined.
-    "blur": [["blur_x"]],
-    "harris": [["gx", "gy"]],
-    "stencil_chain": [[f"step{n}" for n in range(7, 0, -1)]],
+    "blur": ["blur_x"],
+    "harris": ["gx", "gy"],
+    "stencil_chain": [f"step{n}" for n in range(7, 0, -1)],
 }
 FINALISTS, ROUNDS = 2, 5
 
@@ -42,9 +42,7 @@ def temporaries(sch):
 
 def compare(name, seconds, build_only):
     func = workloads.program(name)
-    schedules = {
-        f"{rows}x{columns} tiles": tiled(func, kept, rows, columns) for kept in STAGES[name] for rows, columns in TILES
-    }
+    schedules = {f"{rows}x{columns} tiles": tiled(func, STAGES[name], rows, columns) for rows, columns in TILES}
     schedules["hand schedule"] = in_tir.hand_schedule(name, func)
     schedules["sliding"] = SLIDING[name](func, tir.Target.host())
     kernels = {label: tir.build(sch) for label, sch in schedules.items()}

@@ -1,42 +1,56 @@
 """Stencil pipelines from benchmarks/workloads, scheduled with sliding windows.
 
-Each thread takes strips of rows. Every stage computes one new row for each row of the output, and keeps the last
-few: `tir.build(SCHEDULES["blur"](func, target))`.
+Each takes a function and a target, and returns a schedule: `tir.build(SCHEDULES["blur"](func, target))`.
 """
 
 import tir
 
+ROWS = 4  # Computed in one step, so that they share their loads. A 3x3 stencil then keeps 6.
 
-def in_strips(sch, target, stages, columns=None):
-    """Slides `stages`, given last first, down strips of Y. With `columns`, a strip is no wider than that."""
-    y, x = sch.get_loops("Y")
-    strip, row = sch.split(y, [4 * target.cores, None])
-    if columns:
-        band, x = sch.split(x, [None, columns])
-        sch.reorder(band, row)
-        strip = sch.fuse(strip, band)
+
+def slide(sch, stages, computed_at, stored_at, memory="auto"):
+    """`stages` are given consumers first."""
     for name in stages:
-        sch.compute_at(name, row)
-        sch.store_at(name, strip)
+        sch.compute_at(name, computed_at)
+        sch.store_at(name, stored_at, memory)
         sch.vectorize(sch.get_loops(name)[-1])
-    sch.vectorize(x)
+    sch.vectorize(sch.get_loops("Y")[-1])
+
+
+def blur(func, target):
+    """The window is three vectors in registers, and slides down a short column."""
+    sch = tir.Schedule(func)
+    y, x = sch.get_loops("Y")
+    strip, row = sch.split(y, [None, 8])
+    column, _ = sch.split(x, [None, target.vector_bytes // 2])
+    sch.reorder(column, row)
+    slide(sch, ["blur_x"], row, column, memory="register")
+    sch.unroll(row)
     sch.parallel(strip)
     return sch
 
 
-def blur(func, target):
-    return in_strips(tir.Schedule(func), target, ["blur_x"])
-
-
 def harris(func, target):
+    """The gradients slide both ways: down a thread's strip, and along it, so they are used while in the L1 cache."""
     sch = tir.Schedule(func)
     for name in ("gxx", "gyy", "gxy", "sxx", "syy", "sxy"):
         sch.compute_inline(name)
-    return in_strips(sch, target, ["gx", "gy"])
+    y, x = sch.get_loops("Y")
+    strip, _, row = sch.split(y, [target.cores, None, ROWS])
+    tile, _ = sch.split(x, [None, target.vector_bytes])
+    sch.reorder(tile, row)
+    slide(sch, ["gx", "gy"], tile, strip)
+    sch.parallel(strip)
+    return sch
 
 
 def stencil_chain(func, target):
-    return in_strips(tir.Schedule(func), target, [f"step{n}" for n in range(7, 0, -1)])
+    """All seven stages slide down a thread's strip together, each a little ahead of the next."""
+    sch = tir.Schedule(func)
+    strip, step, _ = sch.split(sch.get_loops("Y")[0], [target.cores, None, ROWS])
+    slide(sch, [f"step{n}" for n in range(7, 0, -1)], step, strip)
+    sch.parallel(strip)
+    return sch
 
 
 SCHEDULES = {"blur": blur, "harris": harris, "stencil_chain": stencil_chain}

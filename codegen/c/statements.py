@@ -169,7 +169,12 @@ class StatementWriter:
             start = base if offset.expr is ZERO else f"({base} + {writer.code(offset.expr).at(Binds.SUM)})"
             self._line(f"{element} *{name} = ({element} *){start};")
         else:
-            self._line(f"_Alignas({ALIGNMENT}) {element} {name}[{max(element_count(buffer).const, 1)}];")
+            self._line(
+                f"_Alignas({ALIGNMENT}) {element} {name}[{max(element_count(buffer).const, 1)}]{self._first(buffer)};"
+            )
+
+    def _first(self, buffer: Buffer) -> str:
+        return " = {0}" * (buffer in self._plan.windows)
 
     def _declare_variables(self, buffer: Buffer, pieces: dict[int, int]) -> None:
         variables: dict[int, Code] = {}
@@ -177,7 +182,7 @@ class StatementWriter:
         for number, (offset, lanes) in enumerate(pieces.items()):
             name = self._names.fresh(buffer.name if len(pieces) == 1 else f"{buffer.name}_{number}")
             variables[offset] = Code(name, in_memory(buffer.dtype.with_lanes(lanes)))
-            by_type.setdefault(variables[offset].dtype, []).append(name)
+            by_type.setdefault(variables[offset].dtype, []).append(name + self._first(buffer))
         self._expressions.registers[buffer] = variables
         for dtype, names in by_type.items():
             for start in range(0, len(names), 6):

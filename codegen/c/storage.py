@@ -32,6 +32,8 @@ class StoragePlan:
 
     def __init__(self, body: Body) -> None:
         self.registers = _register_pieces(body)
+        # A window's first moves copy slots that are not written yet, which C allows only if they have a value.
+        self.windows = {stmt.buffer for stmt in walk(*body) if isinstance(stmt, Store) and _is_move(stmt)}
         self._slots: dict[Buffer, _Slot] = {}
         self._free: list[_Slot] = []
         self._place(body, _STACK_BYTES, per_thread=False)
@@ -76,6 +78,10 @@ class StoragePlan:
         self._free.remove(slot)
         slot.size = linear(build.maximum(slot.size.expr, size.expr))
         return slot
+
+
+def _is_move(store: Store) -> bool:
+    return store.buffer.scope == "register" and isinstance(store.value, Load) and store.value.buffer is store.buffer
 
 
 def _bytes(buffer: Buffer) -> Linear:

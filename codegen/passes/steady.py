@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tir.codegen.passes.nests import BORDER, has_loop, is_innermost, on_loops, usual_extent
+from tir.codegen.passes.nests import BORDER, has_loop, on_loops, places, usual_extent
 from tir.codegen.passes.rebuild import over
 from tir.codegen.target import Target
 from tir.ir import build
@@ -12,17 +12,17 @@ from tir.ir.dtype import INDEX
 from tir.ir.expr import Expr, Op, Var
 from tir.ir.index import constant, linear, slack
 from tir.ir.stmt import Body, For, If, Let, LoopKind, Stmt
-from tir.ir.visit import free_vars, map_bodies, map_exprs, own_exprs, postorder, rewrite, walk
+from tir.ir.visit import free_vars, map_bodies, map_exprs, postorder, rewrite, walk
 
 
 @on_loops
 def peel_warm_up(body: Body, target: Target) -> Body:
-    """Gives the iterations before 0 a loop of their own, unless each iteration is long enough not to feel a test."""
+    """Gives the iterations before 0 a loop of their own, where the others would feel their tests."""
 
     def statement(stmt: Stmt) -> Body:
         if not has_loop(stmt):
             return (stmt,)
-        if isinstance(stmt, For) and _has_warm_up(stmt) and _is_tight(stmt, target):
+        if isinstance(stmt, For) and _has_warm_up(stmt) and (_is_tight(stmt, target) or _is_ragged(stmt)):
             start, end = linear(stmt.start), linear(stmt.end)
             early = over(replace(stmt, annotations={**stmt.annotations, BORDER: 1}), start, -start)
             return visit(early + over(stmt, constant(0), end))
@@ -49,31 +49,32 @@ def _is_tight(loop: For, target: Target) -> bool:
     )
 
 
+def _is_ragged(loop: For) -> bool:
+    """Does a loop inside run only in part while the window fills?"""
+    return any(isinstance(s, For) and loop.var in s.start.vars and s.extent.hi > 1 for s in walk(*loop.body))
+
+
 @on_loops
 def hoist_remainders(body: Body, target: Target) -> Body:
-    """Names each `%` that an innermost loop does not change, before the loop."""
+    """Names each `%` before the outermost loop that does not change it."""
 
     def visit(body: Body) -> Body:
         result: list[Stmt] = []
         names: dict[Expr, Var] = {}
         for stmt in body:
-            if isinstance(stmt, For) and is_innermost(stmt) and (found := _fixed_remainders(stmt)):
-                for expr in found:
-                    if expr not in names:
-                        names[expr] = Var("slot", INDEX, expr.lo, expr.hi)
-                        result.append(Let(names[expr], expr))
-                stmt = replace(stmt, body=map_exprs(stmt.body, lambda expr: rewrite(expr, names.get)))
-            elif has_loop(stmt):
-                stmt = map_bodies(stmt, visit)
-            elif names:
+            for expr in _fixed_remainders(stmt) if isinstance(stmt, For) else ():
+                if expr not in names:
+                    names[expr] = Var("slot", INDEX, expr.lo, expr.hi)
+                    result.append(Let(names[expr], expr))
+            if names:
                 (stmt,) = map_exprs((stmt,), lambda expr: rewrite(expr, names.get))
-            result.append(stmt)
+            result.append(map_bodies(stmt, visit) if has_loop(stmt) else stmt)
         return tuple(result)
 
     return visit(body)
 
 
 def _fixed_remainders(loop: For) -> list[Expr]:
-    known = free_vars(loop)
-    nodes = postorder(*[expr for stmt in walk(*loop.body) for expr in own_exprs(stmt)], enter=lambda e: e.vars)
-    return [e for e in nodes if build.is_op(e, Op.FLOORMOD) and e.dtype is INDEX and e.vars <= known and not e.has_load]
+    indices = [index for at in places(loop) for index in at.indices if not index.has_load]
+    nodes = postorder(*indices, enter=lambda e: e.vars)
+    return [e for e in nodes if build.is_op(e, Op.FLOORMOD) and e.dtype is INDEX and e.vars <= free_vars(loop)]
