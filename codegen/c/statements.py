@@ -169,9 +169,8 @@ class StatementWriter:
             start = base if offset.expr is ZERO else f"({base} + {writer.code(offset.expr).at(Binds.SUM)})"
             self._line(f"{element} *{name} = ({element} *){start};")
         else:
-            self._line(
-                f"_Alignas({ALIGNMENT}) {element} {name}[{max(element_count(buffer).const, 1)}]{self._first(buffer)};"
-            )
+            count = max(element_count(buffer).const, 1)
+            self._line(f"_Alignas({ALIGNMENT}) {element} {name}[{count}]{self._first(buffer)};")
 
     def _first(self, buffer: Buffer) -> str:
         return " = {0}" * (buffer in self._plan.windows)
