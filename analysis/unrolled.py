@@ -9,8 +9,8 @@ from tir.analysis.writers import OutOfReach
 from tir.ir import build
 from tir.ir.expr import FALSE, TRUE, Apply, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import simplify
-from tir.ir.stmt import Allocate, AxisKind, Block, Body, For, Func, If, Let, Store
-from tir.ir.visit import substitute
+from tir.ir.stmt import Allocate, AxisKind, Block, Body, For, Func, If, Let, Stmt, Store
+from tir.ir.visit import children, own_exprs, substitute
 
 _MAX_STEPS = 400_000
 _MAX_QUESTIONS = 200
@@ -20,6 +20,8 @@ def same_when_unrolled(
     before: Func, after: Func, names: Mapping[Buffer, Buffer], variables: Mapping[Var, Expr]
 ) -> bool:
     """`names` and `variables` give the first program's parameter for each of the second's."""
+    if max(_least_work(before.root), _least_work(after.root)) > _MAX_STEPS:
+        return False
     try:
         first, second = _Run(before, {old: old for old in before.buffers}, {}), _Run(after, names, variables)
     except (OutOfReach, RecursionError):
@@ -28,6 +30,11 @@ def same_when_unrolled(
     pairs = [(ours.get(element, element), theirs.get(element, element)) for element in ours | theirs]
     open_pairs = [(a, b) for a, b in pairs if a is not b]
     return len(open_pairs) <= _MAX_QUESTIONS and all(same_integers(a, b) for a, b in open_pairs)
+
+
+def _least_work(stmt: Stmt) -> int:
+    own = sum(expr.nodes for expr in own_exprs(stmt))
+    return own + (max(stmt.extent.lo, 0) if isinstance(stmt, For) else 1) * sum(map(_least_work, children(stmt)))
 
 
 class _Run:

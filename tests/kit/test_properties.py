@@ -29,6 +29,16 @@ def test_a_schedule_prints_parses_and_replays(sch):
         assert again.func == sch.func
 
 
+@pytest.mark.parametrize("first", range(0, 150, 50))
+def test_lowering_keeps_the_answer(first):
+    for seed in range(first, first + 50):
+        rng = random.Random(seed)
+        sch = tir.Schedule(random_program(rng))
+        random_schedule(sch, rng, rng.randint(0, 8))
+        lowered = tir.lower(sch, target=tir.Target(rng.choice(["x86-64-v2", "x86-64-v3", "x86-64-v4"]), cores=2))
+        tir.testing.assert_same_answer(sch.original, lowered, random_arguments(sch.original, rng))
+
+
 @pytest.mark.parametrize("name", rewriting_primitives())
 def test_each_primitive_keeps_the_answer(name):
     taken = 0

@@ -148,8 +148,11 @@ def races(func, listed):
 
 def misplaces_storage(func, listed):
     """Does a storage mark say that a buffer lives for one iteration, when it is needed for longer?"""
-    marks = {(event.buffer, event.block.storage) for event in listed if event.writes and event.block.storage}
-    return any(b in func.params or (mark.loop and not _is_private(func, listed, b, mark.loop)) for b, mark in marks)
+    stored = {(e.block, e.buffer) for e in listed if e.writes and e.block.storage and e.block.storage.loop}
+    temporaries = {(block, buffer) for block, buffer in stored if buffer not in func.params}
+    if {block for block, _ in stored} != {block for block, _ in temporaries}:
+        return True
+    return not all(_is_private(func, listed, buffer, block.storage.loop) for block, buffer in temporaries)
 
 
 def flipped(func, listed, old, new):
