@@ -17,6 +17,7 @@ from tir.codegen.passes.jam import jam_rows
 from tir.codegen.passes.lanes import choose_vector_loops
 from tir.codegen.passes.nests import Pass
 from tir.codegen.passes.packing import pack_gathers
+from tir.codegen.passes.pairs import pair_products
 from tir.codegen.passes.partition import separate_borders, separate_partial_tiles
 from tir.codegen.passes.registers import promote_to_registers
 from tir.codegen.passes.share import share_values
@@ -60,6 +61,7 @@ LOWERING: list[Pass] = [
     use_shuffles,
     promote_to_registers,  # Needs the constant indices that unrolling gives.
     share_values,
+    pair_products,  # After share_values, which would name the parts of what the emitter looks for.
     hoist_remainders,  # After the passes that put named indices back in place.
     serialize_small_work,  # Counts the instructions that are left.
 ]

@@ -10,6 +10,7 @@ from tir.codegen.c import operators
 from tir.codegen.c.layout import Address, address_of, as_ramp
 from tir.codegen.c.operators import convert, splat, uniform_value
 from tir.codegen.c.syntax import Binds, Code, c_cast, c_type, call, infix, listed, literal, prefix, retyped
+from tir.codegen.passes.pairs import as_sum_of_halves
 from tir.ir import build
 from tir.ir.dtype import BOOL, FLOAT32, INDEX, INT32, DType
 from tir.ir.expr import COMPARISONS, ZERO, Apply, Buffer, Const, Expr, Load, Op, Var
@@ -104,6 +105,8 @@ class ExpressionWriter:
         if kind == "float" and expr.args[0].dtype.bits == 16:
             widened = build.with_args(expr, tuple(_as_float32(arg) for arg in expr.args))
             return self.code(build.cast(expr.dtype, widened))
+        if op is Op.ADD and expr.dtype.lanes > 1 and (pairs := as_sum_of_halves(expr.args[1])):
+            return call("add_pairs", *map(self.code, (expr.args[0], *pairs)))
         if op in COMPARISONS and (narrowed := _narrowed_comparison(expr)):
             return self.code(narrowed)
         dtype = self._common_type(*expr.args, result=expr)

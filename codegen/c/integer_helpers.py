@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from tir.codegen.c import x86
 from tir.codegen.c.helpers import family, function
+from tir.codegen.c.syntax import c_type, listed, retyped
 from tir.codegen.target import Target
 from tir.ir.dtype import DType
 
@@ -17,6 +19,29 @@ def choice(dtype: DType, condition: str, a: str, b: str) -> str:
 def _wrapping(name: str, dtype: DType, target: Target) -> str:
     operator = {"add": "+", "sub": "-", "mul": "*"}[name]
     return function(_BINARY, f"return ($T)(($U)a {operator} ($U)b);")
+
+
+@family("add_pairs")
+def _add_pairs(name: str, dtype: DType, target: Target) -> str:
+    low = "(($T)(($U)a << 16) >> 16) * (($T)(($U)b << 16) >> 16)"
+    lines = [f"return ($T)(($U)sum + ($U)({low}) + ($U)((a >> 16) * (b >> 16)));"]
+    if bits := x86.register_bits(dtype, target):
+        lines = x86.multiply_add_pairs(bits, lines)
+    comment = "Adds the products of the low and of the high halves."
+    return function("$T $NAME($T sum, $T a, $T b)", *lines, comment=comment)
+
+
+@family(*(f"widen{bits}" for bits in (16, 32, 64)))
+def _widen(name: str, dtype: DType, target: Target) -> str:
+    """gcc makes one instruction of a list of lanes that fits a register, and of nothing else."""
+    wide, value = retyped(dtype, bits=int(name[5:])), "x"
+    if x86.register_bits(wide, target):
+        value = f"({c_type(wide)}){{{listed(f'x[{lane}]' for lane in range(dtype.lanes))}}}"
+    else:
+        for bits in (16, 32, 64):
+            if dtype.bits < bits <= wide.bits:
+                value = f"__builtin_convertvector({value}, {c_type(retyped(dtype, bits=bits))})"
+    return function(f"{c_type(wide)} $NAME($T x)", f"return {value};")
 
 
 @family("shl", "shr")

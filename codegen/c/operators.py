@@ -127,8 +127,10 @@ def _saturated(value: Code, dtype: DType) -> Code:
 
 def _resized(value: Code, dtype: DType) -> Code:
     """gcc converts lane by lane unless the width just doubles or halves."""
+    if value.dtype.bits < dtype.bits:
+        value = call(f"widen{dtype.bits}", value, gives=retyped(value.dtype, bits=dtype.bits))
     while (bits := value.dtype.bits) != dtype.bits:
-        bits = bits * 2 if bits < dtype.bits else bits // 2
+        bits //= 2
         value = _converted(value, dtype if bits == dtype.bits else retyped(value.dtype, bits=bits))
     return value if value.dtype is dtype else c_cast(dtype, value)
 

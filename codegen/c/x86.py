@@ -38,6 +38,18 @@ def float_builtin(name: str, dtype: DType, *args: str, mask: str = "-1") -> str:
     return f"{stem}{size}_mask({', '.join(args)}, {args[0]}, {mask}, 4)"  # 4 keeps the rounding mode.
 
 
+def multiply_add_pairs(bits: int, portable: list[str]) -> list[str]:
+    """Lines that return `sum` plus the products of the 16-bit halves of `a` and `b`."""
+    size = f"__attribute__((vector_size({bits // 8}), unused))"
+    rest = ", (lanes)sum, -1" * (bits == 512)
+    products = f"__builtin_ia32_pmaddwd{bits}{'_mask' * (bits == 512)}((halves)a, (halves)b{rest})"
+    fused = f"__builtin_ia32_vpdpwssd_v{bits // 32}si((lanes)sum, (lanes)a, (lanes)b)"
+    has_fused = "defined(__AVX512VNNI__) && defined(__AVX512VL__) && !defined(__clang__)"
+    lines = _either(has_fused, [f"return ($T){fused};"], [f"return ($T)(($U)sum + ($U){products});"])
+    types = [f"typedef short halves {size};", f"typedef int lanes {size};"]
+    return guarded(bits, [*types, *lines], portable)
+
+
 def masked_move(verb: str, dtype: DType, target: Target, portable: list[str]) -> list[str]:
     """Lines that load or store `x` at `p + start` under `mask`."""
     bits, avx512 = register_bits(dtype, target), target.vector_bytes == 64

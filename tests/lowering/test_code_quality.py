@@ -50,6 +50,19 @@ def test_every_tile_of_a_product_accumulates_in_registers(shape, target):
     assert max(len(stores(loop)) for loop in reductions) == 12
 
 
+@pytest.mark.parametrize("name", ["x86-64-v2", "x86-64-v3", "x86-64-v4", "host"])
+def test_narrow_products_are_added_in_pairs(name):
+    target = tir.Target.host() if name == "host" else tir.Target(name)
+    sch = tiled_product(cases.quantized(4, target.vector_bytes, 7), 4, target.vector_bytes // 2)
+    lowered(sch, target)
+    assert ("add_pairs" in tir.emit_c(sch, target=target).source) == target.is_x86
+    if target.runs_on(tir.Target.host()):
+        rng, (a, b, c) = np.random.default_rng(0), arrays_for(sch.func, {})
+        a[...], b[...] = rng.choice([-32766, -32767, -1, 5], a.shape), rng.choice([-125, -126, 0, 9], b.shape)
+        tir.build(sch, target=target)(a, b, c)
+        np.testing.assert_equal(c, (a - 2).astype("int32") @ (b - 3).astype("int32"))
+
+
 @each_target
 def test_a_tile_too_large_for_the_registers_is_cut_up(target):
     func = lowered(tiled_product(cases.matmul(16, 64, 8), 16, 64), target)

@@ -49,6 +49,12 @@ def matmul(h, w, k=9):
     return program({"A": (h, k), "B": (k, w), "C": (h, w)}, {}, update)
 
 
+def quantized(h, w, k=9):
+    value = '@ + T.Cast("int32", A[i, k] - T.int16(2)) * T.Cast("int32", B[k, j] - T.int8(3))'
+    params = {"A": (h, k, "int16"), "B": (k, w, "int8"), "C": (h, w, "int32")}
+    return program(params, {}, stage("C", (h, w, k), value, "SSR", "0"))
+
+
 def dense(h, w, k=19):
     return program(
         {"A": (h, k), "B": (w, k), "Y": (h, w)},
@@ -158,7 +164,7 @@ def overwriting(h, w):
 
 
 PROGRAMS = [matmul, dense, padded_conv, clamped_blur, normalize, resample, transpose, channels, branching]
-PROGRAMS += [interleave, checked_gather, scan, totals, gradients, overwriting]
+PROGRAMS += [interleave, checked_gather, scan, totals, gradients, overwriting, quantized]
 
 
 def arrays_for(func, sizes, seed=0):
