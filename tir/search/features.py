@@ -20,7 +20,7 @@ from tir.search.traffic import Footprints
 # Counts for the busiest core. The model's estimate is built from these.
 TERMS = (
     *Work._fields,
-    *("l2_read", "l2_written", "l2_runs", "l3_read", "l3_written", "l3_runs", "memory_bytes"),
+    *("l2_read", "l2_written", "l2_runs", "l3_read", "l3_written", "l3_runs", "memory_bytes", "memory_runs"),
     *("ragged", "window_moves", "launches", "boxes"),
 )
 # What else may change the price of a count.
@@ -36,14 +36,16 @@ TRAITS = (
         "inlined",
         "formula_size",
     ),
-    *("depth", "slides", "is_copy", "allocation", "working_set", "tasks", "speedup"),
-    *("vector_bytes", "registers", "l1_bytes", "l2_bytes", "l3_bytes", "cores"),
+    *("step_size", "box_size", "depth", "slides", "is_copy", "allocation", "working_set", "tasks", "speedup"),
 )
-FEATURES = TERMS + TRAITS
+MACHINE = ("vector_bytes", "registers", "l1_bytes", "l2_bytes", "l3_bytes", "cores")
+FEATURES = TERMS + TRAITS + MACHINE
 
 _MOST_RECOMPUTATION = 8
 _LEAST_THREADED_WORK = 12_000
 _FEW_TASKS_PER_CORE = 8
+_COST_OF_GUARD = 0.02  # Of each loop with a ragged end, as a share of the work.
+_COST_OF_LUMPS = 0.03  # With one task each, no core can take work off one that is held up.
 # A cache neither holds all of its size nor fails at once, so each is tried at two capacities: (level, share).
 _CAPACITIES = ((0, 0.6), (0, 1.1), (1, 0.45), (1, 0.9))
 
@@ -94,8 +96,7 @@ class Featurizer:
         self._formulas = [Formula.of(stage) for stage in pipeline.stages]
         self._capacities = [target.caches[level] * share for level, share in _CAPACITIES]
         self._machine = (target.vector_bytes, target.registers, *target.caches[:3], target.cores)
-        parameters = sum(pipeline.array(buffer).bytes for buffer in pipeline.func.buffers)
-        self._beyond_caches = min(max(parameters / target.caches[2] - 0.3, 0), 1)
+        self._parameter_bytes = sum(pipeline.array(buffer).bytes for buffer in pipeline.func.buffers)
         self._inlinings: dict[tuple[bool, ...], tuple[list[Formula], list[list[int]]] | None] = {}
         self._nests: dict[object, tuple[Nest, Home | None]] = {}
         self._placed: dict[object, Placed] = {}
@@ -173,11 +174,21 @@ class Featurizer:
         inner = inner_cuts(nest.stage, tile, extents, nest.decision.columns_first)
         lasts = {array: known[array].last if array in known else None for array in arrays}
         work = Work(*[count * runs for count in self.kernels.work(formula, extents, tile, lasts)])
+        in_registers = [array for array, home in known.items() if home.depth and self._fits_registers(array, home)]
+        if any(array in formula.reads for array in in_registers) and not nest.stage.serial:  # Then it is unrolled.
+            work = work._replace(loads=max(work.loads - work.stores, 0), steps=0, entries=0, tails=0)
+        elif in_registers:
+            work = work._replace(stores=0, entries=0)
         size = sum(prod(known[a].shape) * a.item_bytes for a in nest.stage.writes if not a.is_parameter)
         footprints = Footprints(nest, as_lowered(formula, tile, inner, lasts), known, self._capacities[0])
         slid = sum(home.slides for home in known.values())
         self._placed[key] = Placed(nest, tile, inner, work, footprints, size, slid)
         return self._placed[key]
+
+    def _fits_registers(self, array: Array, home: Home) -> bool:
+        stage = self.pipeline.stages[self.pipeline.producer[array]]
+        room = self.target.registers * self.target.vector_bytes * 3 // 4
+        return bool(stage.serial) and prod(home.shape) * array.item_bytes <= room
 
     def _group(self, members: tuple[Placed, ...]) -> Group:
         if members in self._groups:
@@ -232,11 +243,11 @@ class Featurizer:
             member.footprints.traffic(capacity, level, fetched) for capacity, level in zip(self._capacities, crowded)
         ]
         near, far = [[(a + b) / 2 for a, b in zip(*pair)] for pair in (misses[:2], misses[2:])]
-        share = min(self._beyond_caches + member.allocation / self.target.caches[2], 1)
+        share = min(max((self._parameter_bytes + member.footprints.whole) / self.target.caches[2] - 0.5, 0), 1)
         extents, runs = nest.computed
         work = member.work
         awkward = (work.operations * _ragged_share(nest, tile), (work.loads + work.stores) * bool(member.windows))
-        terms = [count / speedup for count in (*work, *near, *far, share * (far[0] + far[1]), *awkward)]
+        terms = [count / speedup for count in (*work, *near, *far, share * (far[0] + far[1]), share * far[2], *awkward)]
         tasks = prod([loop.trips for loop in nest.loops[:parallel]])
         if parallel and not nest.depth and nest.loops[0].cut.axis in stage.serial:
             terms[TERMS.index("loads")] += tasks * prod([stage.extents[axis] for axis in stage.free])
@@ -253,6 +264,8 @@ class Featurizer:
             tile.vectors,
             len(nest.formula.inlined),
             nest.formula.nodes,
+            work.slots / max(work.steps + work.entries, runs),
+            work.slots / runs,
             nest.depth,
             bool(nest.window),
             stage.block is None,
@@ -267,6 +280,7 @@ class Featurizer:
 def _ragged_share(nest: Nest, tile: Tile) -> float:
     """How many of its tiles the end of a loop's last piece cuts short. Their code is slower."""
     sizes, share = {**dict(tile.rows), tile.vector: tile.width}, 0.0
+    share += _COST_OF_GUARD * sum(loop.extent % loop.cut.size > 0 for loop in nest.loops)
     for loop, outer, inner in zip(nest.loops, nest.extents, nest.extents[1:]):
         for axis, size in sizes.items():
             if outer[axis] != inner[axis] and size and loop.extent % loop.cut.size % size:
@@ -280,4 +294,4 @@ def _speedup(loops: Sequence[Loop], cores: int) -> float:
     for number in range(len(loops)):
         whole, left = divmod(left, prod(inner.trips for inner in loops[number + 1 :]))
         share += whole * prod(outer.cut.size / outer.extent for outer in loops[: number + 1])
-    return min(1 / min(share, 1), cores)
+    return min(1 / min(share, 1), cores) * (1 - _COST_OF_LUMPS * min(cores / prod(loop.trips for loop in loops), 1))

@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tir.search.model import OVERLAP, UNITS, CostModel, Floats, LearnedModel, inputs, overlapped, seconds
+from tir.search.features import MACHINE
+from tir.search.model import ADJUSTABLE, OVERLAP, UNITS, CostModel, Floats, LearnedModel, inputs, overlapped, seconds
 
 _STEPS = 600
 _RATE = 0.02
 _ABSOLUTE = 0.15  # The weight of a program's common error. The search only compares schedules of one program.
 _OUTLIER = 0.1  # Of the error's logarithm, beyond which its loss grows linearly.
 # Pulls towards the first prices, which hold on more machines than the one measured.
-_DECAY = {"first": 1e-3, "first_bias": 1e-3, "second": 1e-3, "second_bias": 3e-4}
+_DECAY = {"machine": 5e-3, "first": 3e-3, "first_bias": 3e-3, "second": 3e-3, "second_bias": 1e-3}
 
 
 class Sample(NamedTuple):
@@ -45,6 +46,7 @@ def fitted(samples: Sequence[Sample]) -> LearnedModel:
         start,
         centre=given.mean(axis=0),
         scale=np.where(deviation > 1e-9, 1 / (deviation + 0.05), 0),
+        limits=np.array([given.min(axis=0), given.max(axis=0)]),
         first=np.random.default_rng(0).normal(0, 0.1, start.first.shape),
     )
     loss = _Loss(samples, rows, model.normalized(rows))
@@ -72,7 +74,7 @@ class _Loss:
 
     def gradients(self, model: LearnedModel) -> dict[str, Floats]:
         hidden = model.hidden(self._normalized)
-        priced = model.priced(self._rows, hidden)
+        priced = model.priced(self._rows, self._normalized)
         units = priced @ UNITS
         totals = np.bincount(self._sample, seconds(units))
         errors = np.log(totals) - self._measured
@@ -82,11 +84,12 @@ class _Loss:
         by_unit = (units / overlapped(units)[:, None]) ** (OVERLAP - 1)
         by_unit[:, -1] = 1  # Overheads overlap nothing.
         by_output = by_total[self._sample, None] * (by_unit @ UNITS.T) * priced
-        by_hidden = by_output @ model.second.T * (1 - hidden**2)
+        by_hidden = by_output * ADJUSTABLE @ model.second.T * (1 - hidden**2)
         return {
+            "machine": self._normalized[:, -len(MACHINE) :].T @ by_output,
             "first": self._normalized.T @ by_hidden,
             "first_bias": by_hidden.sum(axis=0),
-            "second": hidden.T @ by_output,
+            "second": hidden.T @ by_output * ADJUSTABLE,
             "second_bias": by_output.sum(axis=0),
         }
 

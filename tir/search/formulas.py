@@ -69,6 +69,12 @@ class Formula:
         return not self.stage.serial and self.nodes < 40
 
     @cached_property
+    def guarded(self) -> list[int]:
+        """The free axes at whose ends a test or a clamp of an index takes effect."""
+        forms = [site[p.dim_of[axis]] for p, sites in self.inlined for site in sites for axis in p.guarded]
+        return [axis for axis in self.stage.free if axis in self.stage.guarded or any(f.uses(axis) for f in forms)]
+
+    @cached_property
     def widest(self) -> int:
         return max([self.stage.widest, *[stage.widest for stage, _ in self.inlined]])
 

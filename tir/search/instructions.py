@@ -12,6 +12,7 @@ from tir.search.pipeline import Stage
 from tir.search.plans import SCALAR, Cut
 
 CACHE_LINE = 64
+_LARGE = 1 << 18
 _LONGEST_SHUFFLED_STRIDE = 4
 
 
@@ -43,8 +44,10 @@ class Work(NamedTuple):
     stalls: float = 0
     loads: float = 0
     split_loads: float = 0  # Those that cross a cache line.
+    streamed_loads: float = 0  # Vectors from large parameters, whose addresses may clash with each other's.
     stores: float = 0
     gathers: float = 0  # Elements moved one at a time.
+    borders: float = 0  # Instructions in the steps that keep their guards.
     steps: float = 0
     entries: float = 0  # Starts of the innermost loop.
     tails: float = 0
@@ -61,7 +64,7 @@ class Work(NamedTuple):
     @property
     def slots(self) -> float:
         """A rough total, for ranking tiles."""
-        alu = self.operations + self.guards / 4 + self.shuffles + self.stalls
+        alu = self.operations + self.borders + self.guards / 8 + self.shuffles + self.stalls
         memory = self.loads + self.split_loads + 2 * self.stores + 2 * self.gathers
         return max(alu, memory) + min(alu, memory) / 4 + self.steps / 2 + 6 * self.entries + 24 * self.joins
 
@@ -91,6 +94,7 @@ def counted(formula: Formula, tile: Tile, terms: int, lasts: Mapping[Array, int 
         count = distinct(pattern, offsets, unrolled)
         counts[kind] += count
         if vector in axes_in(pattern):
+            counts["streamed_loads"] += count * (kind == "loads" and array.is_parameter and array.bytes > _LARGE)
             for name, more in _extras(formula, tile, kind, array, pattern, offsets, lasts.get(array)).items():
                 counts[name] += count * more
 
@@ -105,6 +109,9 @@ def counted(formula: Formula, tile: Tile, terms: int, lasts: Mapping[Array, int 
         for pattern, offsets in uses.items():
             for kind in ("stores", "loads") if stage.serial and not in_registers else ("stores",):
                 move(once if in_registers else each, kind, array, pattern, offsets)
+    sizes = {**dict(tile.rows), vector: tile.width or tile.lanes}
+    at_borders = min(sum([2 * sizes.get(axis, 1) / stage.extents[axis] for axis in formula.guarded]), 1)
+    each["borders"] = at_borders * (each["guards"] + each["loads"]) * (2 if vector in formula.guarded else 0.5)
     return Work(*each.values()), Work(*once.values())
 
 

@@ -111,9 +111,9 @@ class Kernels:
         registers = self.target.registers
         room, across = (registers - 1) // len(stage.writes), -(-extents[single.vector] // single.lanes)
         yield from (single._replace(vectors=n) for n in sorted(_heights(across, max(room // 2 + 1, 1))))
-        for vectors in range(1, min(across, registers // 8 + 3) + 1):
-            for axis in row_axes[-3:] if (most := room // vectors - 1) > 1 else ():
-                heights = sorted(_heights(extents[axis], most) - {1})
+        for vectors in range(1, min(across, registers // 8 + 2) + 1):
+            for axis in row_axes[-3:] if (most := (room - 1) // vectors - 1) > 1 else ():
+                heights = sorted((_heights(extents[axis], most) | _heights(extents[axis], max(most // 2, 2))) - {1})
                 yield from (single._replace(vectors=vectors, rows=(Cut(axis, rows),)) for rows in heights)
 
     def _of_partial_sums(self, stage: Stage, extents: Extents, single: Tile, row_axes: list[int]) -> Iterator[Tile]:
@@ -131,7 +131,7 @@ class Kernels:
             return
         *others, last = row_axes
         for rows in sorted(_heights(extents[last], 4)):
-            heights = sorted(_heights(extents[others[-1]], room // rows - 1)) if others else []
+            heights = sorted(_heights(extents[others[-1]], (room - 1) // rows - 1)) if others else []
             yield from (single._replace(rows=(Cut(others[-1], n), Cut(last, rows))) for n in heights if n > 1 < rows)
         yield from (single._replace(rows=(Cut(axis, min(extents[axis], 8)),)) for axis in row_axes[-2:])
 

@@ -13,23 +13,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tir.ir.errors import ScheduleError
-from tir.search.features import FEATURES, TERMS
+from tir.search.features import FEATURES, MACHINE, TERMS
 
 Floats: TypeAlias = NDArray[np.float64]
 
 WEIGHTS = Path(__file__).with_name("weights.npz")
-HIDDEN = 12
-OVERLAP = 3  # The units work at once, so their times add as a norm of this order.
+HIDDEN = 8
+OVERLAP = 2  # The units work at once, so their times add as a norm of this order.
 _ALU, _MEMORY_PORTS, _FAR_MEMORY, _OVERHEAD = range(4)
 # Where training starts: the unit that each count keeps busy, and for how many nanoseconds.
 _PRIOR = {
     "multiplies": (_ALU, 0.27),
     "arithmetic": (_ALU, 0.16),
-    "guards": (_ALU, 0.06),
+    "guards": (_ALU, 0.03),
     "shuffles": (_ALU, 0.3),
     "stalls": (_ALU, 0.16),
-    "loads": (_MEMORY_PORTS, 0.22),
+    "loads": (_MEMORY_PORTS, 0.17),
     "split_loads": (_MEMORY_PORTS, 0.2),
+    "streamed_loads": (_MEMORY_PORTS, 0.12),
+    "borders": (_OVERHEAD, 0.25),
     "stores": (_MEMORY_PORTS, 0.45),
     "gathers": (_MEMORY_PORTS, 0.5),
     "steps": (_OVERHEAD, 0.08),
@@ -39,17 +41,20 @@ _PRIOR = {
     "l2_read": (_MEMORY_PORTS, 0.005),
     "l2_written": (_MEMORY_PORTS, 0.007),
     "l2_runs": (_MEMORY_PORTS, 0.5),
-    "l3_read": (_FAR_MEMORY, 0.012),
+    "l3_read": (_FAR_MEMORY, 0.016),
     "l3_written": (_FAR_MEMORY, 0.015),
     "l3_runs": (_OVERHEAD, 10.0),
-    "memory_bytes": (_FAR_MEMORY, 0.04),
-    "ragged": (_OVERHEAD, 0.2),
-    "window_moves": (_OVERHEAD, 0.04),
+    "memory_bytes": (_FAR_MEMORY, 0.03),
+    "memory_runs": (_OVERHEAD, 30.0),
+    "ragged": (_OVERHEAD, 0.25),
+    "window_moves": (_OVERHEAD, 0.2),
     "launches": (_OVERHEAD, 2000.0),
     "boxes": (_OVERHEAD, 3.0),
 }
 PRICES = np.array([_PRIOR[term][1] * 1e-9 for term in TERMS])
 UNITS = np.eye(4)[[_PRIOR[term][0] for term in TERMS]]
+# Arithmetic costs the same in any stage. A network free to discount it is led by the search to where it is wrong.
+ADJUSTABLE = np.array([term not in ("multiplies", "arithmetic") for term in TERMS])
 
 
 class CostModel(Protocol):
@@ -61,6 +66,8 @@ class CostModel(Protocol):
 class LearnedModel:
     centre: Floats  # Of the inputs in training.
     scale: Floats  # 0 for an input that training never varied.
+    limits: Floats  # The least and greatest inputs in training.
+    machine: Floats  # From the machine's features straight to the prices.
     first: Floats
     first_bias: Floats
     second: Floats
@@ -86,23 +93,26 @@ class LearnedModel:
             np.savez_compressed(file, features=np.array(FEATURES), **vars(self))
 
     def __call__(self, features: Floats, /) -> Floats:
-        return seconds(self.priced(features, self.hidden(self.normalized(features))) @ UNITS)
+        return seconds(self.priced(features, self.normalized(features)) @ UNITS)
 
     def normalized(self, features: Floats) -> Floats:
         """Clipped, so that a stage unlike any in training gets the prices of the nearest."""
-        return np.clip((inputs(features) - self.centre) * self.scale, -3, 3)
+        return (np.clip(inputs(features), *self.limits) - self.centre) * self.scale
 
     def hidden(self, normalized: Floats) -> Floats:
         return np.tanh(normalized @ self.first + self.first_bias)
 
-    def priced(self, features: Floats, hidden: Floats) -> Floats:
-        prices: Floats = PRICES * np.exp(hidden @ self.second + self.second_bias)
+    def priced(self, features: Floats, normalized: Floats) -> Floats:
+        of_machine = normalized[:, -len(MACHINE) :] @ self.machine + self.second_bias
+        prices: Floats = PRICES * np.exp(of_machine + self.hidden(normalized) @ self.second * ADJUSTABLE)
         return features[:, : len(TERMS)] * prices
 
 
 _SHAPES = {
     "centre": (len(FEATURES),),
     "scale": (len(FEATURES),),
+    "limits": (2, len(FEATURES)),
+    "machine": (len(MACHINE), len(TERMS)),
     "first": (len(FEATURES), HIDDEN),
     "first_bias": (HIDDEN,),
     "second": (HIDDEN, len(TERMS)),

@@ -153,6 +153,8 @@ class Moves:
                 if axis == rows[-1] and size > 1:
                     yield from (real(*before, Cut(axis, size), column) for column in columns)
             if reduces and axis == rows[-1]:
+                if vector in free:  # A register tile.
+                    yield from (real(*before, Cut(axis, size), Cut(vector, 2 * lanes)) for size in (4, registers // 4))
                 for column in columns:
                     yield real(*before, column)
                     yield real(*before, column, Cut(axis, 6))

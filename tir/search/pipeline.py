@@ -11,7 +11,7 @@ from tir.analysis.algebra import reduction_of, stored_values, updates_commute
 from tir.analysis.answers import PROVED
 from tir.analysis.stages import outer_variables, stage_of
 from tir.ir import build
-from tir.ir.expr import TRUE, ZERO, Apply, Buffer, Const, Expr, Load, Op, Var
+from tir.ir.expr import COMPARISONS, TRUE, ZERO, Apply, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import linear
 from tir.ir.stmt import AxisKind, Block, For, Func, If, Let, LoopKind, Stmt, Store
 from tir.ir.visit import loaded_buffers, loads_in, own_exprs, postorder, stored_buffers, substitute, walk
@@ -42,6 +42,7 @@ class Stage:
     multiplies: float = 0  # Vector instructions for one point,
     operations: float = 0  # and the others but for loads and stores.
     guards: int = 0  # Tests and clamps of indices.
+    guarded: frozenset[int] = frozenset()  # The axes in those.
     widest: int = 1  # Bytes.
     nodes: int = 1  # Of its formula, counted as a tree.
     mentions: Counter[Array] = field(default_factory=Counter)  # How often that tree loads each array.
@@ -130,7 +131,7 @@ class Pipeline:
             self._uses(stores, axes),
             loop_axes=loop_axes,
         )
-        _count_operations(stage, exprs, stores)
+        _count_operations(stage, exprs, stores, axes)
         stage.mentions = Counter({self.array(buffer): count for buffer, count in _mentions(exprs).items()})
         reduce = {axis.var for axis in block.axes_of(AxisKind.REDUCE)}
         reduction = reduction_of(block)
@@ -210,7 +211,7 @@ def _free_axes(block: Block, stores: list[Load], loads: list[Load]) -> set[Var]:
     return spatial
 
 
-def _count_operations(stage: Stage, exprs: list[Expr], stores: list[Load]) -> None:
+def _count_operations(stage: Stage, exprs: list[Expr], stores: list[Load], axes: dict[Var, int]) -> None:
     nodes = postorder(*exprs)
     data = [node for node in (*nodes, *stores) if node.dtype.kind not in ("index", "bool")]
     stage.widest = max([max(e.dtype.bytes, 4) if e.dtype.is_float else e.dtype.bytes for e in data], default=1)
@@ -227,8 +228,9 @@ def _count_operations(stage: Stage, exprs: list[Expr], stores: list[Load]) -> No
             multiplies = count if node.op is Op.MUL else count / 2 if count > 2 else 0
             stage.multiplies += multiplies
             stage.operations += count - multiplies
-        else:
-            stage.guards += is_clamp(node) or node.op in (Op.LT, Op.LE, Op.EQ, Op.NE)
+        elif is_clamp(node) or node.op in COMPARISONS:
+            stage.guards += 1
+            stage.guarded |= {axes[var] for var in node.vars if var in axes}
 
 
 def _mentions(exprs: list[Expr]) -> Counter[Buffer]:

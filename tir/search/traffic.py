@@ -52,6 +52,7 @@ class Footprints:
         self._reaches = [reach for reach in (*nest.formula.stores, *nest.formula.loads) if reach.array in homes]
         # The arrays that other stages in the same loops may bring into the caches too.
         self.outside = list(dict.fromkeys(r.array for r in self._reaches if homes[r.array].depth < self.shared))
+        self.whole = sum(array.bytes for array in homes if not array.is_parameter and not homes[array].depth)
         self._runs = list(nest.runs)
         self._levels = [self._level(extents) for extents in nest.extents]
         self.spaces = [self._spaces(level) for level in self._levels]

@@ -26,7 +26,7 @@ from tir.search.fitting import Sample, fitted, quality
 from tir.search.model import Floats, LearnedModel, default_model
 from tir.search.random_pipelines import random_pipeline
 
-_SLOWEST = 0.02  # Predicted seconds.
+_SLOWEST = 0.012  # Predicted seconds.
 _HELD_OUT = 5  # One program in so many.
 _ROUNDS = 4
 
@@ -34,7 +34,7 @@ _ROUNDS = 4
 def drawn(seed: int) -> tuple[Func, Target]:
     """A random pipeline, and this machine or one with narrower vectors or a single core."""
     rng, host = Random(seed), Target.host()
-    func = random_pipeline(rng, int(2 ** rng.uniform(17, 22.3)))
+    func = random_pipeline(rng, int(2 ** rng.uniform(18.5, 23)))
     narrower = [t for name in ("x86-64-v3", "x86-64-v3", "x86-64-v2") if (t := Target(name)).runs_on(host)]
     name = rng.choice([host.name] * 6 + [target.name for target in narrower])
     return func, Target(name, rng.choice([host.cores] * 5 + [1]), host.caches)
@@ -50,7 +50,7 @@ def explored(seed: int) -> list[Candidate]:
     found: list[Candidate] = []
     for search in searches:
         (best,) = search.best()
-        found += [best, *search.mutations(best, 1, rng, spread=0.5)]
+        found += [best, *search.mutations(best, 1, rng, spread=1.0)]
     distinct = {repr(candidate.features): candidate for candidate in found if candidate.features}
     return [c for c in distinct.values() if default_model()(_rows(c)).sum() < 6 * found[0].cost]
 
