@@ -82,10 +82,12 @@ class ExpressionWriter:
         if op is Op.SHUFFLE:
             return self._shuffle(expr)
         if op is Op.REINTERPRET:
-            return operators.reinterpret(self._as(expr.args[0], in_memory(expr.args[0].dtype)), in_memory(expr.dtype))
+            return operators.reinterpret(
+                self.held_as(expr.args[0], in_memory(expr.args[0].dtype)), in_memory(expr.dtype)
+            )
         return self._operator(expr)
 
-    def _as(self, expr: Expr, dtype: DType) -> Code:
+    def held_as(self, expr: Expr, dtype: DType) -> Code:
         if expr.dtype.kind == "bool" and build.is_op(expr, Op.BROADCAST):
             return self._mask_of(expr.args[0], dtype)
         return convert(self.code(expr), dtype)
@@ -110,7 +112,7 @@ class ExpressionWriter:
         if op in COMPARISONS and (narrowed := _narrowed_comparison(expr)):
             return self.code(narrowed)
         dtype = self._common_type(*expr.args, result=expr)
-        args = [self._as(arg, dtype) for arg in expr.args]
+        args = [self.held_as(arg, dtype) for arg in expr.args]
         if kind == "bool":
             return operators.bool_operator(op, args)
         if dtype.lanes > 1 and len(args) == 2:
@@ -145,7 +147,7 @@ class ExpressionWriter:
         if is_masked and isinstance(sides[0], Load) and sides[0].buffer not in self.registers:
             return self._masked_load(condition, sides[0], sides[1])
         dtype = self._common_type(*sides)
-        a, b = (self._as(side, dtype) for side in sides)
+        a, b = (self.held_as(side, dtype) for side in sides)
         if condition.dtype.lanes > 1:
             return call("select", self._mask_for(condition, a), a, b, of=dtype)
         if dtype is INDEX and isinstance(sides[0], Const) and isinstance(sides[1], Const):
@@ -185,7 +187,7 @@ class ExpressionWriter:
                 return self.code(expr.args[picks[0]])
             return self.code(build.shuffle(build.broadcast(a, 2), build.broadcast(b, 2), [2 * pick for pick in picks]))
         if len(picks) > 1:
-            operands = listed([self._as(a, dtype).text, self._as(b, dtype).text, *picks])
+            operands = listed([self.held_as(a, dtype).text, self.held_as(b, dtype).text, *picks])
             return Code(f"__builtin_shufflevector({operands})", dtype.with_lanes(len(picks)))
         vector = self.code(expr.args[picks[0] // lanes])
         lane = Code(f"{vector.at(Binds.POSTFIX)}[{picks[0] % lanes}]", vector.dtype.scalar)
@@ -224,7 +226,7 @@ class ExpressionWriter:
         return call(f"{verb}_{how}_if", *args, of=value.dtype)
 
     def _mask_for(self, condition: Expr, value: Code) -> Code:
-        return self._as(condition, retyped(value.dtype, "int"))
+        return self.held_as(condition, retyped(value.dtype, "int"))
 
     def _place(self, buffer: Buffer, address: Address, dtype: DType) -> Code:
         """One element or a run of them, as something to read or assign to."""

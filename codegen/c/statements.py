@@ -9,7 +9,7 @@ from tir.codegen.c.expressions import ExpressionWriter, in_memory
 from tir.codegen.c.layout import element_count
 from tir.codegen.c.names import Names
 from tir.codegen.c.storage import ALIGNMENT, StoragePlan
-from tir.codegen.c.syntax import Binds, Code, c_type, call
+from tir.codegen.c.syntax import Binds, Code, c_type, call, retyped
 from tir.codegen.passes.threads import is_coarse, worth_threads
 from tir.ir import build
 from tir.ir.dtype import INDEX, DType
@@ -38,8 +38,44 @@ class StatementWriter:
 
     def body(self, body: Body) -> None:
         for stmt in body:
-            for part in _in_parts(stmt):
-                self._statement(part)
+            self._statement(self._in_parts(stmt))
+
+    def _in_parts(self, stmt: Stmt) -> Stmt:
+        """The statement, once parts of its deepest and largest expressions have been written as variables."""
+        if not any(map(_is_large, own_exprs(stmt))):
+            return stmt
+        parts: dict[Expr, Expr] = {}
+        return map_own_exprs(stmt, lambda expr: self._shrunk(expr, parts) if _is_large(expr) else expr)
+
+    def _shrunk(self, root: Expr, parts: dict[Expr, Expr]) -> Expr:
+        def part(expr: Expr) -> Expr:
+            if expr not in parts:
+                parts[expr] = self._branched(expr, parts) if _is_repetitive(expr) else expr
+            return parts[expr]
+
+        for expr in list(postorder(root, enter=lambda e: e not in parts and not _branches(e))):
+            new = build.with_args(expr, tuple(map(part, expr.args)))
+            may_be_masked = isinstance(new, Load) and new.dtype.lanes > 1
+            if (new.depth >= _MAX_NESTING or new.nodes >= _PART_NODES) and not may_be_masked:
+                self._let(let := Let(Var("part", new.dtype, new.lo, new.hi), new))
+                new = let.var
+            parts[expr] = new
+        return part(root)
+
+    def _branched(self, choice: Expr, parts: dict[Expr, Expr]) -> Var:
+        """A choice between vectors as an `if`, in whose sides parts can be named."""
+        condition, dtype = self._shrunk(choice.args[0], parts), choice.dtype
+        held = retyped(dtype, "int") if dtype.kind in ("bool", "index") else dtype
+        result, name = Var("chosen", dtype, choice.lo, choice.hi), self._names.fresh("chosen")
+        self._line(f"{c_type(held)} {name};")
+        for opening, side in zip((f"if ({self._text(condition)}) {{", "} else {"), choice.args[1:]):
+            self._line(opening)
+            with self._indented():
+                value = self._expressions.held_as(self._shrunk(side, dict(parts)), held)
+                self._line(f"{name} = {value.text};")
+        self._line("}")
+        self._expressions.bind(result, Code(name, held))
+        return result
 
     def _statement(self, stmt: Stmt) -> None:
         if isinstance(stmt, Store):
@@ -79,8 +115,7 @@ class StatementWriter:
     def _if(self, stmt: If) -> None:
         if stmt.condition.dtype.lanes > 1:
             for store in stmt.body:
-                *lets, store = _in_parts(store)
-                self.body(tuple(lets))
+                store = self._in_parts(store)
                 assert isinstance(store, Store), "a mask covers only stores"
                 self._line(self._expressions.store(store, mask=stmt.condition))
             return
@@ -188,25 +223,15 @@ class StatementWriter:
                 self._line(f"{c_type(dtype)} {', '.join(names[start : start + 6])};")
 
 
-def _in_parts(stmt: Stmt) -> list[Stmt]:
-    """The statement, after lets for parts of its deepest expressions, and of those that masks have made huge."""
-    large = [expr for expr in own_exprs(stmt) if expr.depth > _MAX_NESTING or expr.nodes > 10 * _PART_NODES]
-    if not large:
-        return [stmt]
-    lets: list[Let] = []
-    small: dict[Expr, Expr] = {}
-    for expr in postorder(*large, enter=lambda e: not _branches(e)):
-        new = build.with_args(expr, tuple(small.get(arg, arg) for arg in expr.args))
-        # A load stays in place, where it may be under a mask.
-        if (new.depth >= _MAX_NESTING or new.nodes >= _PART_NODES) and not (
-            isinstance(new, Load) and new.dtype.lanes > 1
-        ):
-            lets.append(Let(Var("part", new.dtype, new.lo, new.hi), new))
-            new = lets[-1].var
-        small[expr] = new
-    return [*lets, map_own_exprs(stmt, lambda expr: small.get(expr, expr))]
+def _is_large(expr: Expr) -> bool:
+    return expr.depth > _MAX_NESTING or expr.nodes > 10 * _PART_NODES
 
 
 def _branches(expr: Expr) -> bool:
     """May its C skip a load? With a vector for a condition, both sides are computed."""
     return isinstance(expr, Apply) and expr.op in _LAZY and expr.has_load and expr.args[0].dtype.lanes == 1
+
+
+def _is_repetitive(expr: Expr) -> bool:
+    """Each load under a mask repeats that mask, and so nested masks grow exponentially as text."""
+    return expr.dtype.lanes > 1 and expr.nodes > 10 * _PART_NODES and expr.nodes > 4 * len(list(postorder(expr)))

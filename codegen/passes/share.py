@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -11,7 +11,18 @@ from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.expr import Apply, Buffer, Expr, Load, Op, Var
 from tir.ir.stmt import Body, Check, For, If, Let, Stmt, Store
-from tir.ir.visit import allocated_buffers, free_vars, loads_in, map_bodies, map_own_exprs, own_exprs, stored_buffers
+from tir.ir.visit import (
+    allocated_buffers,
+    free_vars,
+    loads_in,
+    map_bodies,
+    map_own_exprs,
+    own_exprs,
+    postorder,
+    stored_buffers,
+)
+
+_LARGE_OPERAND = 100  # Nodes.
 
 
 def _eager_nodes(*roots: Expr) -> list[Expr]:
@@ -80,13 +91,24 @@ def _name(expr: Expr) -> Var:
     return Var(name, expr.dtype, expr.lo, expr.hi)
 
 
+def _reusing(root: Expr, known: dict[Expr, Expr]) -> Expr:
+    """An operand that may not be evaluated gets no names of its own, but uses those of the masks around it."""
+    if root.nodes < _LARGE_OPERAND:
+        return root
+    rebuilt: ChainMap[Expr, Expr] = ChainMap({}, known)
+    for expr in postorder(root, enter=lambda e: e not in known):
+        rebuilt[expr] = build.with_args(expr, tuple([rebuilt[arg] for arg in expr.args]))
+    return rebuilt[root]
+
+
 def _with_names(nodes: list[Expr], named: Collection[Expr], known: dict[Expr, Expr]) -> list[Stmt]:
     """Rebuilds `nodes` into `known`, and gives the lets of those that are `named`."""
     lets: list[Stmt] = []
     for expr in nodes:
         if expr not in known:
             eager = _eager_args(expr)
-            value = build.with_args(expr, tuple([known.get(arg, arg) if arg in eager else arg for arg in expr.args]))
+            args = [known.get(arg, arg) if arg in eager else _reusing(arg, known) for arg in expr.args]
+            value = build.with_args(expr, tuple(args))
             known[expr] = value
             if expr in named:
                 known[expr] = var = _name(expr)

@@ -146,10 +146,15 @@ def test_a_very_deep_expression(tmp_path):
     assert_agree(TOOLCHAINS["clang"].require(), tmp_path, [interpreted(func, [np.arange(4, dtype="int32")])])
 
 
-def test_nested_masks_do_not_multiply_the_code(tmp_path):
-    value = "X[Where[i] % 12]"
+BRANCH = "T.if_then_else(X[0] < 9, {}, 1)"
+
+
+@pytest.mark.parametrize(("inner", "outer"), [("{}", "{}"), (BRANCH, "{}"), ("{}", BRANCH)])
+def test_nested_masks_do_not_multiply_the_code(tmp_path, inner, outer):
+    value = inner.format("X[Where[i] % 12]")
     for _ in range(3):
         value = f"T.if_then_else({value} < X[i] or {value} == 5, {value}, X[i] * 2)"
+    value = outer.format(value)
     params = ", ".join(f'{name}: T.Buffer((12,), "int32")' for name in ("X", "Where", "Y"))
     func = tir.parse(f"def main({params}):\n  for i in T.vectorized(12):\n    if Where[i] > 1: Y[i] = {value}")
     toolchain, arguments = TOOLCHAINS["gcc-v3"].require(), [np.arange(12, dtype="int32") * k % 13 for k in (5, 7, 1)]

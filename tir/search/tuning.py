@@ -120,7 +120,7 @@ class _Run:
         self._ranked = 1  # How many of the model's best have been taken.
         self._exhausted: set[Candidate | None] = set()  # Those with no more mutations; None for the model's ranking.
         self._rng = Random()  # Unseeded, so that runs that share a database try different things.
-        self._lost = 0
+        self._done = self._lost = 0
 
     def explore(self, workers: int, bar: tqdm[Any]) -> None:
         left = self._deadline - (started := time.monotonic())
@@ -129,7 +129,8 @@ class _Run:
             self._submit(None, trials.try_baseline, end - time.monotonic())
         while (left := end - time.monotonic()) > 0 and self._lost < _MOST_LOST:
             candidate = None
-            if len(self._pending) < workers:
+            # A trial that is cut short takes its process with it, which the final would then have to start again.
+            if len(self._pending) < workers and left > self._usual_trial(started, workers):
                 with trials.machine_turn(False, end):
                     candidate = self._next(end)
             if candidate:
@@ -144,6 +145,9 @@ class _Run:
             bar.n = min(time.monotonic() - started, bar.total or 0)
             bar.set_description_str(f"{len(scores)} trials, best {1 / min(1, 1, *scores):.2f}x autoschedule")
         self.cancel()
+
+    def _usual_trial(self, started: float, workers: int) -> float:
+        return (time.monotonic() - started) * workers / self._done if self._done > workers else 0
 
     def _next(self, end: float) -> Candidate | None:
         """One that nobody has tried: of the model's best at first, and then mostly near the fastest so far."""
@@ -190,6 +194,7 @@ class _Run:
 
     def _collect(self, future: Future[Any]) -> None:
         candidate, result = self._pending[future], self._result(future)
+        self._done += 1
         if result and candidate is None:
             warnings.warn(f"the unscheduled program differs from autoschedule's: its {result}", stacklevel=1)
         elif result and candidate:
