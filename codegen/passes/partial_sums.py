@@ -39,6 +39,17 @@ def _update(store: Store, loop: For) -> tuple[Op, Expr] | None:
     return (reduction.operator, reduction.terms[0]) if reduction and reduction.operator else None
 
 
+def terms_commute(loop: For) -> bool:
+    """May a loop's reductions take their terms in any order? None may look at what another has so far."""
+    if REORDERABLE not in loop.annotations:
+        return False
+    updates = [_update(store, loop) for store in stores(loop)]
+    others = [expr for stmt in walk(loop) if not isinstance(stmt, Store) for expr in own_exprs(stmt)]
+    seen = loads_in(*others, *[update[1] for update in updates if update])
+    single = len(updates) == len(stored_buffers(loop))
+    return single and all(updates) and not any(load.buffer in stored_buffers(loop) for load in seen)
+
+
 def has_partial_sums(loop: For) -> bool:
     """Is an innermost loop independent, but for reductions that may be reordered and that nothing in it looks at?"""
     totals = accumulated(loop)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from math import prod
 
 from tir.analysis.inverse import determined
@@ -23,6 +24,7 @@ from tir.codegen.passes.nests import (
     usual_extent,
     weight,
 )
+from tir.codegen.passes.partial_sums import terms_commute
 from tir.codegen.passes.rebuild import Rebuilder, counter, holding, strip_mined, strips
 from tir.codegen.target import Target
 from tir.ir.expr import ZERO, Expr, Var
@@ -32,6 +34,8 @@ from tir.ir.visit import map_bodies, stored_buffers
 
 _UPDATES_IN_FLIGHT = 8  # Two multiply-add units, with a latency of four cycles.
 _SHORT_REDUCTION = 32
+_WIDEST_WINDOW = 11
+_HEAVIEST_TERM = 12
 _LARGEST_SQUARE = 16
 _HEAVIEST_TRANSPOSE = 16
 
@@ -56,7 +60,7 @@ class _Nest:
 @by_effort
 def shape_tiles(body: Body, target: Target, small: bool) -> Body:
     """Cuts up a tile that is too large, and enlarges one that is too small with the loops around it."""
-    return _reshaped(body, target, _small_factors if small else _best_factors)
+    return _reshaped(body, target, _small_factors if small else _best_factors, windows=not small)
 
 
 @unless_small
@@ -65,15 +69,21 @@ def shape_edge_tiles(body: Body, target: Target) -> Body:
     return _reshaped(body, target, _edge_factors)
 
 
-def _reshaped(body: Body, target: Target, choose: Callable[[_Nest, Target], dict[For, int] | None]) -> Body:
+def _reshaped(
+    body: Body, target: Target, choose: Callable[[_Nest, Target], dict[For, int] | None], windows: bool = False
+) -> Body:
     result: list[Stmt] = []
     for stmt in body:
         nest = _as_nest(stmt, target) if isinstance(stmt, For) else None
-        if nest:
+        if nest and windows and (shared := _with_shared_rows(nest, target)):
+            result += shared
+        elif nest:
             factors = choose(nest, target)
             result += _tiled(nest, factors) if factors else (stmt,)
         else:
-            result.append(map_bodies(stmt, lambda inner: _reshaped(inner, target, choose)) if has_loop(stmt) else stmt)
+            result.append(
+                map_bodies(stmt, lambda inner: _reshaped(inner, target, choose, windows)) if has_loop(stmt) else stmt
+            )
     return tuple(result)
 
 
@@ -143,6 +153,29 @@ def _as_nest(top: For, target: Target) -> _Nest | None:
         if len(determined([linear(index) for index in at.indices], spatial)) < len(spatial):
             return None
     return nest
+
+
+def _with_shared_rows(nest: _Nest, target: Target) -> Body:
+    """In a convolution, neighbouring rows of the tile load the same vectors for neighbouring terms.
+
+    With those terms innermost and unrolled, each vector is loaded once.
+    """
+    vector = nest.tile[-1]
+    indices = [linear(index) for load in loads(vector) if vector.var in load.vars for index in load.indices]
+    room = (target.registers - 2) // 2 // len(stored_buffers(vector))  # As many loads are live as accumulators.
+    for window, rows in product(reversed(nest.reduce), nest.tile[:-1]):
+        slides = any(step(index, rows.var) == 1 and step(index, window.var) in (1, -1) for index in indices)
+        if not slides or not 3 <= (window.length or 0) <= _WIDEST_WINDOW or not full_extent(rows):
+            continue
+        count = nest.count(rows)
+        height = max([n for n in range(1, room + 1) if count % n == 0], default=0)
+        if height < 3 or weight(vector) > _HEAVIEST_TERM:
+            continue
+        if window is nest.reduce[-1] or all(map(terms_commute, nest.reduce)):
+            width = max(n for n in range(1, room // height + 1) if n == 1 or nest.count(vector) % n == 0)
+            reduce = [*(loop for loop in nest.reduce if loop is not window), replace(window, kind=LoopKind.UNROLLED)]
+            return _tiled(replace(nest, reduce=reduce), {rows: height, vector: width})
+    return ()
 
 
 def _edge_factors(nest: _Nest, target: Target) -> dict[For, int] | None:

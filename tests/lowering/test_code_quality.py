@@ -102,6 +102,17 @@ def test_neighbouring_rows_of_a_stencil_share_their_loads():
     assert (len(stores(sweep)), len(loads(sweep))) == (8, 10)
 
 
+@pytest.mark.parametrize(("update", "shared"), [("@ + {}", True), ("{} - @ * 2", False)])
+def test_rows_of_a_convolution_share_their_loads_if_its_terms_commute(update, shared):
+    conv = stage("Y", (8, 16, 3, 3), update.format("X[i + k, j + l] * W[k, l]"), "SSRR", "0")
+    sch = tir.Schedule(as_if_large(program({"X": (10, 18), "W": (3, 3), "Y": (8, 16)}, {}, conv, dtype="int32")))
+    i, j, k, m = sch.get_loops(sch.get_block("Y"))
+    sch.reorder(k, m, i, j)
+    func = lowered(sch)
+    rows = {load.indices[0] for load in loads(func.root) if load.buffer.name == "X"}
+    assert (len(rows) == 10) == shared
+
+
 def test_rows_that_depend_on_each_other_are_not_jammed():
     value = "X[i, j] + X[i + 1, j] + X[i + 2, j] + Y[i, j + 1]"
     func = program({"X": (10, 64), "Y": (9, 65)}, {}, stage("Y", (8, 64), value, target="Y[i + 1, j]"))
