@@ -18,8 +18,8 @@ from tir.ir import build
 from tir.ir.dtype import INDEX
 from tir.ir.expr import Buffer, Expr, Op, Var
 from tir.ir.index import Linear, linear
-from tir.ir.stmt import AxisKind, For, Func
-from tir.ir.visit import allocated_buffers, stored_buffers, substitute
+from tir.ir.stmt import AxisKind, For, Func, Store
+from tir.ir.visit import allocated_buffers, free_vars, loads_in, stored_buffers, substitute
 
 
 def agreed_loops(group: Sequence[Access], depth: int) -> Collection[Var]:
@@ -112,6 +112,8 @@ def reorderable(func: Func, band: Sequence[For], order: Sequence[Var], quick: bo
             agreed = agreed_loops((a, b), depth)
             if same_order(agreed) or _only_reorders_terms(a, b, [var for var in old if var not in agreed]):
                 continue
+            if a.node is b.node and _stores_one_value(a, band[0]):
+                continue
             pair = Pair(a, b, depth)
             flipped = [pair.ahead_in(old), pair.ahead_in(order, second_ahead=True)]
             answer = _never(pair, flipped, quick, " and then ", " it; the new order swaps them")
@@ -132,6 +134,17 @@ def retimable(func: Func, band: Sequence[For], time: Sequence[Expr]) -> Answer:
             if (answer := _never(pair, flipped, False, " and then ", " it; the new order swaps them")) is not PROVED:
                 return answer
     return PROVED
+
+
+def _stores_one_value(write: Access, loop: For) -> bool:
+    """Do all instances of a store in `loop` that meet on an element give it the same value?"""
+    store = write.node
+    if not isinstance(store, Store) or not write.block or any(index.has_load for index in store.indices):
+        return False
+    axes = [axis.var for axis in write.block.axes]
+    fixed = free_vars(loop).union(determined([linear(index) for index in store.indices], axes))
+    steady = not any(load.buffer in stored_buffers(loop) for load in loads_in(store.value))
+    return steady and store.value.vars.union(*[index.vars - set(axes) for index in store.indices]) <= fixed
 
 
 def _only_reorders_terms(a: Access, b: Access, open_loops: Sequence[Var]) -> bool:

@@ -12,7 +12,7 @@ from functools import lru_cache
 from tir.ir import build
 from tir.ir.dtype import INDEX
 from tir.ir.expr import Const, Expr, Op, Var
-from tir.ir.index import Linear, constant, digit_of, linear, product, slack, weighted_sum
+from tir.ir.index import Linear, constant, digit_of, exact_quotient, linear, product, slack, weighted_sum
 
 
 def multiple_within(part: Linear, form: Linear) -> int | None:
@@ -77,6 +77,8 @@ class Inverse:
 
     def guess(self) -> dict[Var, Expr]:
         """A value for every unknown, taking the least for whatever is left open. The caller must check it."""
+        while self._divide_by_size():
+            self._solve()
         while self._digits:
             base, digits = self._digits.popitem()
             self._joined.add(base)
@@ -85,6 +87,18 @@ class Inverse:
             self._solve()
         solved = {var: value.expr for var, value in self.solved.items()}
         return {var: Const(var.lo) for var in self._unknowns if var not in self._sums} | solved
+
+    def _divide_by_size(self) -> bool:
+        """Reads one equation `high * size + low == target` as if `low` were below `size`."""
+        for number, (form, target) in enumerate(self._equations):
+            factors = [arg for atom in form.terms if build.is_op(atom, Op.MUL) for arg in atom.args]
+            if size := next((arg for arg in factors if arg.lo > 0 and self._unknowns.isdisjoint(arg.vars)), None):
+                low = Linear({a: c for a, c in form.terms.items() if not exact_quotient(linear(a), linear(size))})
+                if high := exact_quotient(form - low, linear(size)):
+                    quotient, remainder = (linear(op(target.expr, size)) for op in (build.floordiv, build.floormod))
+                    self._equations[number : number + 1] = [(high, quotient), (low, remainder)]
+                    return True
+        return False
 
     def _is_open(self, atom: Expr) -> bool:
         return atom not in self._values and not self._unknowns.isdisjoint(atom.vars)

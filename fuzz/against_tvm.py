@@ -160,7 +160,7 @@ def compare_random(seed, names, show):
             continue
         if attempt(mirror.follow_queries, Exception):
             break
-        earlier, call = mirror.theirs.mod, PRIMITIVES[name].method
+        earlier, call = mirror.theirs.copy(), PRIMITIVES[name].method
         their_error = attempt(lambda: mirror.call(name, band, arguments), Exception)  # noqa: B023
         our_error = attempt(lambda: call(ours, *band, **arguments), tir.ScheduleError)  # noqa: B023
         result = verdict(before, ours, mirror.theirs, our_error, their_error)
@@ -169,9 +169,9 @@ def compare_random(seed, names, show):
             if show:
                 print(before, str(mirror.theirs.trace).strip().rpartition("\n")[2], sep="\n")
             report(f"seed {seed} {name}", result, ours, mirror.theirs, our_error, their_error, show)
-        if result != "same nest":
+        if result != "same nest" or attempt(lambda: tvm.s_tir.Schedule(mirror.theirs.mod), Exception):
             ours.restore(before, count)
-            mirror.theirs, mirror.followed = tvm.s_tir.Schedule(earlier), len(ours.steps)
+            mirror.theirs, mirror.followed = earlier, len(ours.steps)
     return results, None
 
 

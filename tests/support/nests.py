@@ -5,7 +5,7 @@ A file holds programs, each followed by the schedules to try on it:
     == name: A(8,8) C(8):int32 | B(8,n)     parameters, then temporaries; n and m are sizes; k=int32 is a scalar
     "B" over i<8 +k<4: init => store        a block under one loop per axis; + marks a reduce axis
     "B" at i<8=a*4+b where a<2: store       a block under the loops around it; other lines are TVMScript
-    - split(loops("B")[0], [None, 4])       a schedule; with ! in place of -, it must be refused
+    - split(loops("B")[0], [None, 4])       a schedule; with ! it must be refused, and with ~ its nest is not TVM's
 """
 
 import ast
@@ -28,10 +28,19 @@ class Case:
     program: str
     steps: str
     illegal: bool
+    differs: bool
 
     def run(self, sch):
         methods = {name: getattr(sch, name) for name in dir(type(sch)) if callable(getattr(type(sch), name))}
-        exec(self.steps, methods | {"block": sch.get_block, "loops": sch.get_loops})
+        exec(
+            self.steps, methods | {"size": lambda: _first_size(sch)} | {"block": sch.get_block, "loops": sch.get_loops}
+        )
+
+
+def _first_size(sch):
+    if hasattr(sch, "func"):
+        return sch.func.sizes[0]
+    return next(loop.extent for loop in map(sch.get, sch.get_loops("C")) if not hasattr(loop.extent, "value"))
 
 
 def _block_text(match):
@@ -66,9 +75,9 @@ def cases():
     found = []
     for path in sorted(FOLDER.glob("*.txt")):
         for name, buffers, rest in re.findall(r"(?m)^== (.*?): (.*)\n((?:(?!==).*\n)*)", path.read_text()):
-            program = program_text(buffers, re.sub(r"(?m)^[-!] .*\n", "", rest))
-            for mark, steps in re.findall(r"(?m)^([-!]) (.*)", rest):
-                found.append(Case(f"{path.stem}/{name}: {steps}", program, steps, mark == "!"))
+            program = program_text(buffers, re.sub(r"(?m)^[-~!] .*\n", "", rest))
+            for mark, steps in re.findall(r"(?m)^([-~!]) (.*)", rest):
+                found.append(Case(f"{path.stem}/{name}: {steps}", program, steps, mark == "!", mark == "~"))
     return found
 
 

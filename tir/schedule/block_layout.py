@@ -10,14 +10,11 @@ from tir.analysis.accesses import Access
 from tir.analysis.answers import PROVED, all_proved
 from tir.analysis.bounds import holds
 from tir.analysis.dependences import retimable
-from tir.analysis.inverse import Inverse
-from tir.analysis.regions import span
 from tir.analysis.sources import includes
 from tir.analysis.stages import instances, runs_once, stage_of, terms_in_order
 from tir.ir import build
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import ONE, Expr, Var
-from tir.ir.index import linear, simplify
 from tir.ir.stmt import Axis, AxisKind, Block, For, Func, loop_var
 from tir.ir.visit import free_vars, substitute
 from tir.schedule.domains import own_loops, own_top
@@ -25,7 +22,7 @@ from tir.schedule.edits import nest, rebind, require_room
 from tir.schedule.index_map import IndexMap
 from tir.schedule.refusal import listed, require, whole_number
 from tir.schedule.site import Site, find_block
-from tir.schedule.slots import as_index_map, shape_of, slots_of
+from tir.schedule.slots import as_index_map, preimage, shape_of, slots_of
 from tir.schedule.state import Noted
 from tir.schedule.step import BlockRef
 
@@ -51,7 +48,7 @@ def transform_block_layout(func: Func, block: BlockRef, index_map: IndexMap | Ca
         raise ScheduleError(f"cannot {action}: it is the root")
     mapping = as_index_map(index_map, len(old.axes), action)
     indices = mapping([axis.var for axis in old.axes])
-    slots = slots_of(func, old.name, old.axes, indices, action)
+    slots = slots_of(func.sizes, old.name, old.axes, indices, action)
     extents = shape_of(slots, mapping.indices, action)
     loops = [For(loop_var(f"ax{n}", extent), extent, ()) for n, extent in enumerate(extents)]
     require_room(site, len(loops) - len(own_loops(site)))
@@ -73,19 +70,13 @@ def transform_block_layout(func: Func, block: BlockRef, index_map: IndexMap | Ca
 
 def _rebound(site: Site[Block], slots: Access, loops: Sequence[For], action: str) -> Block:
     """The block with its axes bound to the inverse of the map, and skipping the slots that no point takes."""
-    block, places = site.node, [linear(loop.var) for loop in loops]
-    guess = Inverse(slots.indices, places, [axis.var for axis in block.axes]).guess()
-    inverse = {var: simplify(value) for var, value in guess.items()}
-    wanted = [build.eq(index.substitute(inverse).expr, place.expr) for index, place in zip(slots.indices, places)]
-    wanted += [part for a in block.axes for part in span(a.start, a.extent).conditions(linear(inverse[a.var]))]
-    given = [build.lt(loop.var, loop.extent) for loop in loops]
-    conditions = [simplify(condition) for condition in wanted if not holds(condition, given)]
-
+    block = site.node
+    inverse, taken = preimage(slots, loops, action)
     gone = {loop.var for loop in own_loops(site)}
     values = {a.binding: inverse[a.var] for a in block.axes if isinstance(a.binding, Var) and a.binding in gone}
     kept = [part for part in build.conjuncts(block.predicate) if part.has_load or part.vars & gone <= values.keys()]
     axes = tuple(replace(axis, binding=inverse[axis.var]) for axis in block.axes)
-    (new,) = rebind((replace(block, axes=axes, predicate=build.all_of([*conditions, *kept])),), values)
+    (new,) = rebind((replace(block, axes=axes, predicate=build.all_of([taken, *kept])),), values)
     assert isinstance(new, Block)
     if stray := sorted(var.name for var in free_vars(new) & gone):
         raise ScheduleError(f"cannot {action}: it uses {stray[0]} directly, not through an axis")

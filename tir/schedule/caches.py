@@ -49,7 +49,7 @@ def cache_read(
         between = [a for a in group if a.position > since and (until is None or a.position < until)]
         owners = {a.context.blocks[len(_blocks_around(site))].id for a in between if _in_child_block(a, site)}
         readers = [find_block(func, b.id) for b in child_blocks(children(scope.node)) if b.id in owners | {block.id}]
-        readers = [r for r in readers if r.node is site.node or not any(map(r.holds, later))]
+        readers = [r for r in readers if r.node is site.node or not any(map(r.holds, earlier + later))]
     wanted = [access for access in group if not access.is_write and any(reader.holds(access) for reader in readers)]
     gap = Gap.between(earlier[-1], [reader.position for reader in readers], scope) if earlier else Gap.first(scope)
     for read in wanted:

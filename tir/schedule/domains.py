@@ -25,7 +25,8 @@ Domain = dict[Var, Interval]  # An axis that is left out runs in full.
 
 def producing_domain(block: Block, wanted: Mapping[Buffer, Sequence[Access]], depth: int) -> Domain:
     """The points that write what the reads `wanted` touch in one iteration of their outer `depth` loops."""
-    return _domain(block, wanted, depth, consuming=False)
+    domain = _domain(block, wanted, depth, consuming=False)
+    return {axis.var: domain[axis.var] for axis in block.axes_of(AxisKind.SPATIAL) if axis.var in domain}
 
 
 def consuming_domain(block: Block, ready: Mapping[Buffer, Sequence[Access]], depth: int) -> Domain:

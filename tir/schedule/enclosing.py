@@ -40,7 +40,7 @@ def blockize(
         init = (hoisted_init(site, top, action)[0],)
         top = find_loop(site.replaced(without_init(site.node)), target)
     body = tile.divided((top.node,))
-    init = tile.divided(_as_init(init[0], tile, action)) if init else ()
+    init = transform(tile.divided(_as_init(init[0], tile, action)), _without_idle_loop) if init else ()
     outer = tile.block(f"{site.node.name}_o", body, init)
     return top.replaced(outer), BlockRef(outer.id)
 
@@ -140,6 +140,11 @@ class _Tile:
         used = frozenset[Var]().union(*map(free_vars, init + body))
         values = {var: value.expr for var, value in solved.items() if var in used}
         return Block(name, axes, rebind(body, values), rebind(init, values), build.all_of(self.conditions))
+
+
+def _without_idle_loop(stmt: Stmt) -> Body | None:
+    idle = isinstance(stmt, For) and stmt.length == 1 and not any(stmt.var in free_vars(s) for s in stmt.body)
+    return children(stmt) if idle else None
 
 
 def _as_init(nest: Stmt, tile: _Tile, action: str) -> Body:

@@ -138,7 +138,7 @@ def reverse_compute_inline(func: Func, block: BlockRef) -> tuple[Func, None]:
     made, formula = formula_of(producer, action)
     _require_temporary(func, buffer, producer.node, action)
     users = reads(func, buffer)
-    if producer.scope.node is not site.scope.node or not all(read.inside(consumer) for read in users):
+    if site.scope.node not in producer.ancestors or not all(read.inside(consumer) for read in users):
         raise ScheduleError(f"cannot {action}: {buffer.name} has other readers, or is written in another scope")
     require(stage_of(producer.node).pure, action)
     store, wanted = at_producer(site, producer, made, formula, action)
@@ -146,6 +146,10 @@ def reverse_compute_inline(func: Func, block: BlockRef) -> tuple[Func, None]:
     predicate = build.all_of([producer.node.predicate, *[simplify(substitute(part, bindings)) for part in wanted]])
     merged = replace(producer.node, body=(store,), predicate=predicate, reads=None, writes=None, storage=None)
     after = without_allocation(find_block(site.removed(), merged.id).replaced(merged), buffer)
+    for outer in producer.ancestors[len(site.scope.ancestors) + 1 :]:
+        if isinstance(outer, Block):
+            place = find_block(after, outer.id)
+            after = place.replaced(replace(place.node, reads=None, writes=None))
     depths = dict.fromkeys((shared_depth(source, *users), site.scope.depth))
     answers = [merge_is_right(site, producer, after, store.buffer, buffer, depth) for depth in depths]
     require(PROVED if PROVED in answers else answers[0], action)

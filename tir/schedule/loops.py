@@ -11,11 +11,12 @@ from tir.analysis.dependences import reorderable
 from tir.analysis.levels import move_storage_level
 from tir.ir import build
 from tir.ir.dtype import INDEX
-from tir.ir.errors import ScheduleError
+from tir.ir.errors import Counterexample, ScheduleError
 from tir.ir.expr import ONE, TRUE, ZERO, Const, Expr, Var
 from tir.ir.index import linear, simplify, weighted_sum
 from tir.ir.limits import MAX_SIZE
 from tir.ir.stmt import For, Func, loop_var
+from tir.ir.visit import loads_in, stored_buffers
 from tir.schedule.edits import guard, nest, rebind, require_room
 from tir.schedule.refusal import listed, require, whole_number
 from tir.schedule.site import Site, describe, find, find_loop
@@ -27,8 +28,8 @@ _MAX_NAME = 200  # Splitting a loop and fusing its parts doubles the length of i
 def require_plain(loop: For, verb: str) -> None:
     if loop.annotations:
         raise ScheduleError(f"cannot {verb} {describe(loop)}: it has annotations; unannotate it first")
-    if loop.end.has_load:
-        raise ScheduleError(f"cannot {verb} {describe(loop)}: its bounds are read from memory")
+    if any(load.buffer in stored_buffers(loop) for load in loads_in(loop.start, loop.extent)):
+        raise ScheduleError(f"cannot {verb} {describe(loop)}: it changes what its bounds are read from")
 
 
 def _product(factors: Sequence[Expr]) -> Expr:
@@ -56,8 +57,10 @@ def split(
     if inside is not TRUE:
         if holds(build.le(_product(extents), old.extent), site.context.guards, quick=not disable_predication):
             inside = TRUE
-        elif disable_predication:
-            raise ScheduleError(f"cannot split {describe(old)} without a predicate: the factors overshoot its extent")
+        elif disable_predication and old.length is not None:  # A size may yet be ragged, so there the predicate stays.
+            extra = {old.var.name: old.start.lo + old.length}
+            why = Counterexample(f"it would also run iteration {old.var.name}={extra[old.var.name]}", extra)
+            require(why, f"split {describe(old)} without a predicate")
     body = rebind(old.body, {old.var: build.add(position, old.start)}, preserve_unit_iters)
     body = move_storage_level(guard(body, inside), old.var, loops[-1].var)
     return site.replaced(*nest(loops, body)), [LoopRef(new.var) for new in loops]
@@ -92,8 +95,8 @@ def fuse(func: Func, *loops: LoopRef, preserve_unit_iters: bool = True) -> tuple
             raise ScheduleError(f"cannot fuse {describe(inner)}: it is not the whole body of loop {outer.var.name}")
     for old in band:
         require_plain(old, "fuse")
-        if any(other.var in old.start.vars | old.extent.vars for other in band):
-            raise ScheduleError(f"cannot fuse {describe(old)}: its bounds depend on another of the loops")
+        if old.end.has_load or any(other.var in old.start.vars | old.extent.vars for other in band):
+            raise ScheduleError(f"cannot fuse {describe(old)}: its bounds depend on another of the loops or on memory")
     extent = _product([simplify(build.maximum(old.extent, 0)) for old in band])
     var = loop_var("_".join(old.var.name for old in band)[:_MAX_NAME] + "_fused", extent)
     values: dict[Var, Expr] = {}

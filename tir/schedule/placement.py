@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from tir.analysis.accesses import Access, accesses, accesses_at, reads, writes
 from tir.analysis.answers import PROVED, all_proved
-from tir.analysis.sources import covered, includes
+from tir.analysis.bounds import holds
+from tir.analysis.sources import covered, includes, self_contained, touches
 from tir.analysis.stages import (
     Neighbours,
     inputs,
@@ -21,8 +22,10 @@ from tir.analysis.stages import (
     stage_of,
     terms_in_order,
 )
+from tir.ir import build
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import Buffer
+from tir.ir.index import linear, simplify
 from tir.ir.stmt import Block, Body, For, Func, Let, Stmt
 from tir.ir.visit import children, holders, loaded_buffers, stored_buffers
 from tir.schedule.domains import consuming_domain, nest_over, own_top, producing_domain
@@ -51,17 +54,26 @@ def _compute_at(site: Site[Block], target: Site[For], keep_units: bool, index: i
     _require_movable(site, target, action)
     require(stage_of(block).pure, action)
     wanted = {b: [read for read in _others(func, b, block) if read.under(target.node.var)] for b in outputs(block)}
-    if not any(wanted.values()):
+    if not any(wanted.values()) and any(b in func.params or _others(func, b, block) for b in outputs(block)):
         raise ScheduleError(f"cannot {action}: nothing under the loop reads what it writes")
     for buffer in outputs(block):
         if other := next((write for write in writes(func, buffer) if not write.inside(block)), None):
             raise ScheduleError(f"cannot {action}: {_owner(other)} also writes {buffer.name}")
     domain = producing_domain(block, wanted, target.depth + 1)
     move = _move(site, target, nest_over(block, domain, target, keep_units), index, action)
-    require(runs_whole_points(block, site.context, move.depth), action)
     old, new = instances(block, site.context), instances(move.new.node, move.new.context)
-    if includes(old, new, move.depth) is not PROVED:
-        require(includes(old, new, 0), f"{action}, since it would compute points that it skips now")
+    whole = runs_whole_points(block, site.context, move.depth)
+    if whole is not PROVED or not any(includes(old, new, depth) is PROVED for depth in (move.depth, 0)):
+        move = move.skipping_as_before(action)
+        new = instances(move.new.node, move.new.context)
+    if whole is not PROVED:
+        # The same terms in the same order give the same result, if the init is among them.
+        own = [[a for a in accesses(move.new.func, b) if a.inside(block)] for b in outputs(block)]
+        checks = [runs_once(old, move.depth), terms_in_order(block, site.context, move.depth)]
+        checks += [self_contained(group, target.depth + 1) for group in own]
+        shared = {loop.var for loop in old.loops[: move.depth]}
+        spans_iterations = any(shared & old.context.resolve(axis.var).vars for axis in serial_axes(block))
+        require(whole if spans_iterations or all_proved(checks) is not PROVED else PROVED, action)
     for buffer in outputs(block):
         after = _others(move.new.func, buffer, block)
         inside = [read for read in after if read.under(target.node.var)]
@@ -87,19 +99,21 @@ def reverse_compute_at(
     _require_movable(site, target, action)
     require(stage_of(node).independent, action)
     ready = {b: [write for write in writes(func, b) if write.under(target.node.var)] for b in inputs(node)}
-    if not any(ready.values()):
+    if not any(ready.values()) and any(w.position < site.position for b in ready for w in writes(func, b)):
         raise ScheduleError(f"cannot {action}: nothing under the loop writes what it reads")
     domain = consuming_domain(node, ready, target.depth + 1)
     move = _move(
         site, target, nest_over(node, domain, target, preserve_unit_loops), whole_number(index, "index"), action
     )
+    old = instances(node, site.context)
+    if includes(old, instances(move.new.node, move.new.context), move.depth) is not PROVED:
+        move = move.skipping_as_before(action)
     for buffer in inputs(node):
         move.require_same_neighbours(buffer, action, lambda access: access.is_write)
     for buffer in outputs(node):
         move.require_same_neighbours(buffer, action, lambda access: True)
-    old, new = instances(node, site.context), instances(move.new.node, move.new.context)
+    new = instances(move.new.node, move.new.context)
     require(includes(new, old, move.depth), action)
-    require(includes(old, new, move.depth), f"{action}, since it would compute points that it skips now")
     for place, points in ((site, old), (move.new, new)):
         # A pure point may be computed again, as long as it is computed whole each time.
         pure = stage_of(node).pure is PROVED
@@ -140,6 +154,18 @@ class _Move:
     old: Site[Block]
     new: Site[Block]
     depth: int  # The number of loops around both places.
+
+    def skipping_as_before(self, action: str) -> _Move:
+        """With a predicate that leaves out exactly the points at which the block did not run."""
+        old, block = instances(self.old.node, self.old.context), self.new.node
+        exact = old.context.certain and not old.data and holds(touches(old, self.depth, old.indices), old.guards)
+        if not exact:
+            raise ScheduleError(f"cannot {action}: which of its points run is not known, or depends on the data")
+        inside = self.new.context.in_block(block)
+        ran = build.conjuncts(simplify(touches(old, self.depth, [linear(axis.binding) for axis in block.axes])))
+        needed = [part for part in ran if not holds(inside.resolve(part), inside.guards)]
+        after = self.new.replaced(replace(block, predicate=build.all_of([block.predicate, *needed])))
+        return _Move(self.old, find_block(after, block.id), self.depth)
 
     def require_same_neighbours(self, buffer: Buffer, action: str, matters: Callable[[Access], bool]) -> None:
         """`matters` picks among the accesses that stay. Of a buffer that the block only reads, only writes can."""

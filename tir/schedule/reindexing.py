@@ -16,7 +16,7 @@ from tir.ir import build
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import TRUE, Buffer, Expr, Load, Var
 from tir.ir.index import linear, simplify
-from tir.ir.stmt import Axis, AxisKind, Block, For, Func, If, Stmt, Store
+from tir.ir.stmt import Axis, AxisKind, Block, For, Func, If, Scalar, Stmt, Store
 from tir.ir.visit import clone, free_vars, redirect
 from tir.schedule.buffers import BufferChoice, buffer_at, chosen_buffer, scope_name
 from tir.schedule.domains import nest_given, own_top
@@ -24,7 +24,7 @@ from tir.schedule.edits import nest
 from tir.schedule.gaps import Gap, scope_and_accesses
 from tir.schedule.index_map import IndexMap
 from tir.schedule.refusal import require
-from tir.schedule.site import Site, find_block
+from tir.schedule.site import Site, find_block, site_at
 from tir.schedule.slots import as_index_map, shape_of, slots_of, within
 from tir.schedule.state import Noted
 from tir.schedule.step import BlockRef
@@ -38,8 +38,11 @@ def reindex(func: Func, block: BlockRef, buffer: BufferChoice) -> tuple[Func, No
     slots = tuple(simplify(build.sub(axis.var, axis.start)) for axis in use.axes(()))
     cache = use.cache(f"{old.name}_reindex", old.scope, slots, slots)
     copy = use.copy_block(cache, slots, cache.name + "_reindex" * (not use.writing))
-    gap = Gap(site.scope, own_top(site), not use.writing)
-    shared = any(loop.var in axis.binding.vars for loop in gap.beside.loops for axis in copy.axes)
+    top = site_at(func, site.position[: len(site.scope.position) + 1])
+    if not isinstance(top.node, For) or any(top.holds(a) for a in use.others if a.is_write or use.writing):
+        top = own_top(site)
+    gap = Gap(site.scope, top, not use.writing)
+    shared = any(loop.var in axis.binding.vars for loop in top.loops for axis in copy.axes)
     placed = under_same_loops(copy, site, gap, use.action) if shared else nest_given(copy, {}, ())
     after, made = use.through(cache, slots, gap, placed)
     return after, Noted(made, {"buffer": choice})
@@ -120,19 +123,23 @@ class _Use:
             raise ScheduleError(f"cannot {action}: it must use the buffer at one place")
         if any(index.has_load for index in own[0].node.indices):
             raise ScheduleError(f"cannot {action}: an index depends on the data")
-        return _Use(site, buffer, writing, own[0].node.indices, own, [a for a in group if a not in own], action)
+        indices = tuple(i if isinstance(i, Var) else linear(i).without_units().expr for i in own[0].node.indices)
+        return _Use(site, buffer, writing, indices, own, [a for a in group if a not in own], action)
 
     def axes(self, slots: Sequence[Expr]) -> list[Axis]:
         return [axis for axis in self.site.node.axes if any(axis.var in e.vars for e in (*self.indices, *slots))]
 
     def cache(self, name: str, scope: str, slots: tuple[Expr, ...], written: Sequence[Expr]) -> Buffer:
         func, axes = self.site.func, self.axes(slots)
-        known = {*[axis.var for axis in axes], *func.sizes}
-        if not all(e.vars <= known for e in (*self.indices, *[build.add(a.start, a.extent) for a in axes])):
-            raise ScheduleError(f"cannot {self.action}: its indices use more than the block's axes and the sizes")
+        sizes = [*func.sizes, *[param.var for param in func.params if isinstance(param, Scalar)]]
+        outer = Gap.first(self.site.scope).visible
+        if not all(index.vars <= {*outer, *[axis.var for axis in axes]} for index in self.indices):
+            raise ScheduleError(f"cannot {self.action}: its indices use a loop directly, not through an axis")
+        if not all(build.add(axis.start, axis.extent).vars <= set(sizes) for axis in axes):
+            raise ScheduleError(f"cannot {self.action}: the extent of an axis changes as the program runs")
         if self.writing:  # Two points that meet in the buffer would not meet in the copy.
-            slots_of(func, self.buffer.name, axes, self.indices, self.action)
-        shape = shape_of(slots_of(func, name, axes, slots, self.action), written, self.action)
+            slots_of(outer, self.buffer.name, axes, self.indices, self.action)
+        shape = shape_of(slots_of(sizes, name, axes, slots, self.action), written, self.action)
         return Buffer(name, shape, self.buffer.dtype, scope)
 
     def copy_block(self, cache: Buffer, slots: tuple[Expr, ...], name: str) -> Block:
