@@ -3,6 +3,7 @@
 python fuzz/planted_faults.py [NUMBER ...]
 """
 
+import functools
 import os
 import shutil
 import subprocess
@@ -83,11 +84,18 @@ def catcher(file, right, wrong, tests):
     return next((line.split()[1] for line in run.stdout.splitlines() if line.startswith("FAILED")), None)
 
 
+@functools.cache
+def passes_without_faults(test):
+    return subprocess.run([sys.executable, "-m", "pytest", "-q", test], cwd=ROOT, capture_output=True).returncode == 0
+
+
 def main():
     numbers, missed = [int(number) for number in sys.argv[1:]] or range(1, len(FAULTS) + 1), 0
     for number in numbers:
         description, *fault = FAULTS[number - 1]
         test = catcher(*fault)
+        if test and not passes_without_faults(test):
+            sys.exit(f"{test} fails even without a fault")
         missed += not test
         print(f"{number}. {description}: {f'caught by {test}' if test else 'MISSED'}", flush=True)
     print(f"{len(numbers) - missed} of {len(numbers)} caught")

@@ -42,11 +42,11 @@ def test_a_tuned_workload_is_proved_at_full_size(name):
 @functools.lru_cache(1)
 def unscheduled(func):
     arrays = plain_arrays(func, np.random.default_rng(0))
-    return arrays, results(tir.build(func), arrays)
+    return arrays, results(tir.build(func, fma=False), arrays)
 
 
 @pytest.mark.parametrize("name", COMPILED, ids=lambda name: "-".join(Path(name).parts))
 def test_the_scheduled_kernel_computes_the_same(name):
     sch = replayed(name)
     arrays, expected = unscheduled(sch.original)
-    assert difference(sch.original, expected, results(tir.build(sch), arrays)) is None
+    assert difference(sch.original, expected, results(tir.build(sch, fma=False), arrays)) is None
