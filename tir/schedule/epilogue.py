@@ -14,7 +14,7 @@ from tir.ir.errors import ScheduleError
 from tir.ir.expr import TRUE, Expr, Load
 from tir.ir.index import simplify
 from tir.ir.stmt import AxisKind, Block, Func, If, Store
-from tir.ir.visit import loaded_buffers, redirect
+from tir.ir.visit import loaded_buffers, redirect, stored_buffers
 from tir.schedule.edits import without_allocation
 from tir.schedule.inlining import at_producer, merge_is_right
 from tir.schedule.refusal import require
@@ -38,8 +38,8 @@ def fuse_reduction_epilogue(func: Func, reduction_block: BlockRef, epilogue_bloc
         raise ScheduleError(f"cannot {action}: they are not directly in the same block")
     (result,) = results
     store, wanted = at_producer(consumer, producer, result, result, action)
-    if store.buffer is result.buffer:
-        raise ScheduleError(f"cannot {action}: it overwrites {result.buffer.name}")
+    if store.buffer in stored_buffers(block):
+        raise ScheduleError(f"cannot {action}: both write {store.buffer.name}")
     last = [simplify(build.eq(axis.var, build.sub(build.add(axis.start, axis.extent), 1))) for axis in terms]
     when = build.all_of([*last, *wanted])
     merged = replace(block, body=(*block.body, store if when is TRUE else If(when, (store,))), storage=None)

@@ -199,7 +199,8 @@ def merge_is_right(
         old_stores, new_stores = ([a for a in side.moved if a.is_write] for side in (old, new))
         for store in old_stores:
             yield includes(new_stores[0], store, depth) if new_stores else Unknown("the producer never runs")
-        yield from (includes(old_stores[0], store, depth) for store in new_stores if old_stores)
+        for store in new_stores:
+            yield includes(old_stores[0], store, depth) if old_stores else Unknown("it never runs")
         yield from (covered(read, writes(before, between), depth) for read in reads(before, between))
         yield stays_before([a for a in new.moved if not a.is_write], new_stores, depth)
         yield stays_before([a for a in reads(before, output) if a.inside(merged)], old_stores, depth)
