@@ -92,6 +92,7 @@ def test_splitting_and_fusing_again_and_again():
         (lambda: program(" B[0] = A[0]\n" * 1_000_000), "words and symbols"),
         (lambda: tir.Trace.parse("sch.enter_postproc()\n" * 500_000), "words and symbols"),
         (lambda: tir.Trace.from_json(json.dumps([[0] * 100_001, []])), "100000 steps"),
+        (lambda: tir.Trace.from_json("[" + "[]," * 5_000_000 + "[]]"), "lists"),
         (lambda: program(branches(900)), "each elif is a level"),
         (lambda: program(doubling("A[i]", "T.meta_var({0} * {0})")), "100000 nodes"),
         (lambda: program(" C = T.alloc_buffer((2**21, 2**20))"), "elements"),

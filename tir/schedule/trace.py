@@ -19,10 +19,19 @@ from tir.ir.stmt import Block, Func
 from tir.ir.visit import substitute
 from tir.schedule import trace_json, trace_python
 from tir.schedule.index_map import IndexMap
-from tir.schedule.instructions import OpenIndexMap, place, primitive_named, refuse_unsupported, variadic_parameter
+from tir.schedule.instructions import (
+    MAX_STEPS,
+    OpenIndexMap,
+    place,
+    primitive_named,
+    refuse_unsupported,
+    variadic_parameter,
+)
 from tir.schedule.schedule import Schedule
 from tir.schedule.step import BlockRef, Handle, IntRef, LoopRef, Step
 from tir.script.source import Source, read_text
+
+_MAX_LISTS = 10 * MAX_STEPS
 
 
 @dataclass(frozen=True)
@@ -190,6 +199,8 @@ def _from_python(text: str, filename: str) -> Trace:
 
 
 def _from_json_text(text: str, filename: str) -> Trace:
+    if text.count("[") > _MAX_LISTS:  # Decoding them would take seconds.
+        raise ScheduleError(f"{filename}: the trace has more than the limit of {_MAX_LISTS} lists")
     try:
         data = json.loads(text.removeprefix("\ufeff"))
     except json.JSONDecodeError as problem:
