@@ -8,7 +8,7 @@ from itertools import chain
 
 from tir.analysis.accesses import Access, accesses, shared_depth
 from tir.analysis.answers import PROVED, Answer, Unknown, all_proved
-from tir.analysis.dependences import race_free
+from tir.analysis.dependences import independent, race_free
 from tir.analysis.sources import private
 from tir.analysis.stages import outputs
 from tir.ir.errors import Counterexample
@@ -38,7 +38,7 @@ def move_storage_level(body: Body, old: Var, new: Var) -> Body:
 def compute_depth(group: Sequence[Access]) -> int:
     """How many loops the writes of a buffer share with the nearest read by a block that does not write it."""
     written = [access for access in group if access.is_write]
-    writers = {write.block for write in written}
+    writers = {write.block for write in written if write.block}
     return max([shared_depth(read, *written) for read in group if read.block not in writers], default=0)
 
 
@@ -51,6 +51,18 @@ def level_holds(func: Func, block: Block, same_uses: bool = False) -> Answer:
     """Is the storage level of a block legal? `same_uses` says that it was, before a step that only recut loops."""
     assert block.storage
     return all_proved(_holds_for(func, block, buffer, block.storage.loop, same_uses) for buffer in outputs(block))
+
+
+def markable(func: Func, loop: For, quick: bool = False) -> Answer:
+    """Could a loop be made parallel or vectorized? It must be independent, and no window may slide along it."""
+    for block in stored_blocks(loop):
+        for buffer in outputs(block):
+            group = accesses(func, buffer)
+            for own in [access for access in group if access.inside(block)][:1]:
+                first = depth_inside(own.loops, block.storage.loop if block.storage else None)
+                if loop.length != 1 and any(each.var is loop.var for each in own.loops[first : compute_depth(group)]):
+                    return Unknown(f"it is between where {buffer.name} is stored and computed")
+    return independent(func, loop, quick)
 
 
 def _holds_for(func: Func, block: Block, buffer: Buffer, level: Var | None, same_uses: bool) -> Answer:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tir.analysis.answers import PROVED
 from tir.analysis.counting import runs_per_point
-from tir.analysis.dependences import independent
+from tir.analysis.levels import markable
 from tir.codegen.lower import lower
 from tir.codegen.passes.fold import Window
 from tir.codegen.passes.slide import slid
@@ -161,10 +161,10 @@ def _why_not(func: Func, loops: Sequence[For], kind: LoopKind) -> str:
         if loop.kind is kind:
             reason = "has too little work for threads" if kind is LoopKind.PARALLEL else "has no vector form"
             return f"none: loop {loop.var.name} is marked, but {reason}"
-    first, answer = loops[0].var.name, independent(func, loops[0])
+    first, answer = loops[0].var.name, markable(func, loops[0])
     if answer is PROVED:
         return f"none: no loop is marked; loop {first} can be {kind.value}"
-    legal = next((loop for loop in loops[1:] if independent(func, loop, quick=True) is PROVED), None)
+    legal = next((loop for loop in loops[1:] if markable(func, loop, quick=True) is PROVED), None)
     hint = f". Loop {legal.var.name} can be {kind.value}" if legal else ""
     return f"none: loop {first} cannot be {kind.value}: {answer}{hint}"
 

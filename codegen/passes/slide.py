@@ -105,6 +105,30 @@ def _proved_sides(model: list[Access], users: list[Access], depth: int) -> dict[
     return sides
 
 
+def _moves_inside(stage: Producer, write: Access, depth: int) -> bool:
+    inner = [loop.var for loop in write.loops[depth + 1 : stage.compute_depth]]
+    return any(write.loops[depth].var in index.vars and not index.vars.isdisjoint(inner) for index in write.indices)
+
+
+def _warm_up(write: Access, depth: int) -> int:
+    """How many iterations earlier the front of the window is behind all that the first one computes."""
+    loop = write.loops[depth]
+    moving = _moving(likely_box([write], depth + 1), loop.var)
+    if len(moving) != 1 or loop.end.has_load:
+        return 0
+    (side,) = moving.values()
+    sign = direction(side, loop.var, earlier(write, depth, 1).guards)
+    if not sign:
+        return 0
+    rear, front = _oriented(side, sign).lo, _oriented(unclamped(side, loop.var), sign).hi
+
+    def is_behind(steps: int) -> bool:
+        gap = rear - stepped(front, loop.var, -steps - 1) - 1
+        return holds(at_least_zero(gap.substitute({loop.var: loop.start})), write.guards, quick=True)
+
+    return bisect_left(range(_LONGEST_WARM_UP), True, key=is_behind) % _LONGEST_WARM_UP
+
+
 class _Slider:
     def __init__(self, func: Func) -> None:
         original = without_checks(func)
@@ -153,7 +177,9 @@ class _Slider:
         stages = self.producers.feeding(sliding, depth)
         writes = {stage: write for stage in sliding if (write := self._write(stage))}
         loop = next(iter(writes.values())).loops[depth]
-        if steps := max(self._warm_up(stage, write, depth) for stage, write in writes.items()):
+        # Where an inner loop moves the same dimension, it warms up instead, in smaller steps.
+        is_finest = not any(_moves_inside(stage, write, depth) for stage, write in writes.items())
+        if is_finest and (steps := max(_warm_up(write, depth) for write in writes.values())):
             start = build.sub(loop.start, steps)
             restarts = {self._restart(stage, write, depth) for stage, write in writes.items()}
             start = simplify(build.select(build.any_of(restarts) if len(restarts) == 1 else TRUE, start, loop.start))
@@ -175,25 +201,6 @@ class _Slider:
     def _private_depth(self, stage: Producer) -> int:
         slid_at = [window.depths[0] for window in self._windows_of(stage) if window.depths]
         return min([stage.private_depth, *slid_at])
-
-    def _warm_up(self, stage: Producer, write: Access, depth: int) -> int:
-        """How many iterations earlier the front of the window is behind all that the first one computes."""
-        loop = write.loops[depth]
-        moving = _moving(likely_box([write], depth + 1), loop.var)
-        if len(moving) != 1 or loop.end.has_load:
-            return 0
-        ((dim, side),) = moving.items()
-        inner = [each.var for each in write.loops[depth + 1 : stage.compute_depth] if each.length != 1]
-        sign = direction(side, loop.var, earlier(write, depth, 1).guards)
-        if not sign or not write.indices[dim].vars.isdisjoint(inner):  # An inner loop warms up in smaller steps.
-            return 0
-        rear, front = _oriented(side, sign).lo, _oriented(unclamped(side, loop.var), sign).hi
-
-        def is_behind(steps: int) -> bool:
-            gap = rear - stepped(front, loop.var, -steps - 1) - 1
-            return holds(at_least_zero(gap.substitute({loop.var: loop.start})), write.guards, quick=True)
-
-        return bisect_left(range(_LONGEST_WARM_UP), True, key=is_behind) % _LONGEST_WARM_UP
 
     def _restart(self, stage: Producer, write: Access, depth: int) -> Expr:
         """When the loop at `depth` starts on an empty window: not where an outer one moves the same dimension."""

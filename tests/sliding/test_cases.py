@@ -2,32 +2,9 @@
 
 import numpy as np
 import pytest
-from support.pipelines import counts, pipeline
+from support.pipelines import F2, F, box, counts, line, pipeline, place, sum3
 
 import tir
-
-F = "x * x + 7 * x + 1"
-F2 = "3 * x * x + 5 * y * y + x * y + 100"
-BOX = " + ".join(f"f[y + {dy}, x + {dx}]" for dy in range(3) for dx in range(3))
-
-
-def sum3(name):
-    return f"{name}[x] + {name}[x + 1] + {name}[x + 2]"
-
-
-def line(extent, value, points=10):
-    return tir.Schedule(pipeline(("f", (extent,), F), ("g", (points,), value)))
-
-
-def box():
-    return tir.Schedule(pipeline(("f", (8, 10), F2), ("g", (6, 8), BOX)))
-
-
-def place(sch, name, compute, store=None, memory="auto"):
-    sch.compute_at(name, compute)
-    sch.store_at(name, store, memory)
-    return sch
-
 
 ONE_LOOP = {
     "S1": (12, sum3("f"), (12, 3)),

@@ -8,6 +8,10 @@ import tir
 from tir.testing.assertions import results
 from tir.testing.random_values import random_arguments
 
+F = "x * x + 7 * x + 1"
+F2 = "3 * x * x + 5 * y * y + x * y + 100"
+BOX = " + ".join(f"f[y + {dy}, x + {dx}]" for dy in range(3) for dx in range(3))
+
 
 def pipeline(*stages, source=None):
     """Each stage is (name, shape, value), over x or y and x; a fourth item is the extent of a sum over r.
@@ -51,3 +55,21 @@ def counts(sch, arguments=None, target=None, compiled=False):
         for got, want in zip(results(run, arguments), expected):
             np.testing.assert_array_equal(got, want)
     return {name: (count, stats[0].allocated[name]) for name, count in stats[0].stores.items()}
+
+
+def sum3(name):
+    return f"{name}[x] + {name}[x + 1] + {name}[x + 2]"
+
+
+def line(extent, value, points=10):
+    return tir.Schedule(pipeline(("f", (extent,), F), ("g", (points,), value)))
+
+
+def box():
+    return tir.Schedule(pipeline(("f", (8, 10), F2), ("g", (6, 8), BOX)))
+
+
+def place(sch, name, compute, store=None, memory="auto"):
+    sch.compute_at(name, compute)
+    sch.store_at(name, store, memory)
+    return sch

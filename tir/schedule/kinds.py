@@ -7,6 +7,7 @@ from typing import Any
 
 from tir.analysis.answers import PROVED
 from tir.analysis.dependences import independent
+from tir.analysis.levels import markable
 from tir.ir.errors import ScheduleError
 from tir.ir.stmt import AnnotationValue, AxisKind, For, Func, LoopKind
 from tir.schedule.edits import loop_type
@@ -24,7 +25,7 @@ def _make_concurrent(site: Site[For], kind: LoopKind) -> Func:
 
 def _neighbouring_step(site: Site[For], kind: LoopKind) -> str:
     around = [*reversed(site.loops), *[stmt for stmt in site.node.body if isinstance(stmt, For)]]
-    legal = [loop for loop in around if loop.length != 1 and independent(site.func, loop, quick=True) is PROVED]
+    legal = [loop for loop in around if loop.length != 1 and markable(site.func, loop, quick=True) is PROVED]
     hints = [f"Loop {legal[0].var.name} can be {kind.value}."] if legal else []
     if loop_type(site.node) is AxisKind.REDUCE:
         hints.append("To spread a reduction, rfactor the loop first.")
