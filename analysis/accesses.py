@@ -13,7 +13,17 @@ from tir.ir.dtype import INDEX
 from tir.ir.expr import FALSE, TRUE, Apply, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import Linear, linear, simplify
 from tir.ir.stmt import AxisKind, Block, Check, For, Func, If, Let, Stmt, Store, cached_fact
-from tir.ir.visit import children, holders, loaded_buffers, own_exprs, rewrite, stored_buffers, substitute, used_buffers
+from tir.ir.visit import (
+    LONG_BODY,
+    children,
+    holders,
+    loaded_buffers,
+    own_exprs,
+    rewrite,
+    stored_buffers,
+    substitute,
+    used_buffers,
+)
 
 
 class Datum(Var):
@@ -226,11 +236,11 @@ def _search(
     found: list[Access] = []
 
     def visit(parent: Stmt, inside: Context, position: tuple[int, ...], known: dict[object, Any]) -> None:
-        numbers = route[len(position) : len(position) + 1] or holders(uses, buffer, children(parent))
+        numbers = route[len(position) : len(position) + 1] or holders(uses, buffer, parent)
         for number, (stmt, context) in zip(numbers, inside.in_bodies_of(parent, numbers)):
             # What is found in a statement of the root holds for each function that has it in this place.
             facts, place = stmt.facts if context is _TOP else known, (*position, number)
-            if isinstance(stmt, For) and len(stored_buffers(stmt)) > MANY_STAGES and not stmt.end.has_load:
+            if isinstance(stmt, For) and len(stored_buffers(stmt)) > LONG_BODY and not stmt.end.has_load:
                 visit(stmt, context.in_loop(stmt), place, facts)
                 continue
             if (buffer, place) not in facts:
@@ -242,7 +252,6 @@ def _search(
 
 
 _TOP = Context()
-MANY_STAGES = 8  # Past this, work on one stage in a loop must not look into the others.
 
 
 def accesses_in(stmt: Stmt, buffer: Buffer, context: Context = _TOP, position: tuple[int, ...] = ()) -> list[Access]:
@@ -265,8 +274,7 @@ def _collect(stmt: Stmt, buffer: Buffer, context: Context, position: tuple[int, 
         if stmt.buffer is buffer:
             note(stmt, context, 0)
         return
-    inside = children(stmt)
-    numbers = holders(used_buffers, buffer, inside) if len(inside) != 1 else [0]
+    numbers = holders(used_buffers, buffer, stmt) if len(children(stmt)) != 1 else [0]
     for number, (child, inner) in zip(numbers, context.children_of(stmt, numbers)):
         _collect(child, buffer, inner, (*position, number), found)
     if isinstance(stmt, If):

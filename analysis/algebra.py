@@ -58,8 +58,9 @@ def stored_values(body: Body) -> dict[Load, Expr] | None:
 
 def _run(body: Body, lets: dict[Var, Expr], stored: dict[Load, Expr]) -> bool:
     def now(expr: Expr) -> Expr:
-        current = rewrite(expr, lambda e: stored.get(e) if isinstance(e, Load) else None, lambda e: e.has_load)
-        return substitute(current, lets)
+        if stored:
+            expr = rewrite(expr, lambda e: stored.get(e) if isinstance(e, Load) else None, lambda e: e.has_load)
+        return substitute(expr, lets)
 
     for stmt in body:
         if isinstance(stmt, Let) and not any(stmt.var in e.vars for e in stored):

@@ -14,7 +14,7 @@ from tir.analysis.stages import outputs
 from tir.ir.errors import Counterexample
 from tir.ir.expr import Buffer, Var
 from tir.ir.stmt import Block, Body, For, Func, LoopKind, Stmt, cached_fact
-from tir.ir.visit import allocated_buffers, children, facts_of, transform
+from tir.ir.visit import allocated_buffers, child_facts, transform
 
 CONCURRENT = (LoopKind.PARALLEL, LoopKind.VECTORIZED)
 
@@ -23,7 +23,7 @@ CONCURRENT = (LoopKind.PARALLEL, LoopKind.VECTORIZED)
 def stored_blocks(stmt: Stmt) -> list[Block]:
     """The blocks in a statement that have a storage level."""
     own = [stmt] if isinstance(stmt, Block) and stmt.storage else []
-    return [*own, *chain.from_iterable(filter(None, facts_of(stored_blocks, children(stmt))))]
+    return [*own, *chain.from_iterable(filter(None, child_facts(stored_blocks, stmt)))]
 
 
 def move_storage_level(body: Body, old: Var, new: Var) -> Body:

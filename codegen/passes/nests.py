@@ -104,6 +104,7 @@ def place(store: Store) -> Load:
     return Load(store.buffer, store.indices)
 
 
+@cached_fact
 def places(stmt: Stmt) -> list[Load]:
     """What a statement loads or stores."""
     return list(dict.fromkeys([*map(place, stores(stmt)), *loads(stmt)]))

@@ -23,7 +23,7 @@ from tir.codegen.passes.partial_sums import has_partial_sums
 from tir.codegen.passes.rebuild import Rebuilder
 from tir.codegen.target import Target
 from tir.ir.stmt import Body, For, LoopKind, Stmt, Store
-from tir.ir.visit import allocated_buffers, loaded_buffers, map_bodies, stored_buffers
+from tir.ir.visit import allocated_buffers, loaded_buffers, map_bodies, stored_buffers, used_buffers
 
 _HEAVIEST = 128
 _LONGEST_TASK = 16  # Statements.
@@ -61,14 +61,14 @@ def _as_one_task(first: For, second: For, target: Target) -> For | None:
     if first.kind is not LoopKind.PARALLEL or _range(first) != _range(second) or len(first.body) > _LONGEST_TASK:
         return None
     loop = replace(first, body=first.body + Rebuilder({second.var: first.var}).body(second.body))
-    outside = [at for at in places(loop) if at.buffer not in allocated_buffers(loop)]
+    outside = [at for stmt in loop.body for at in places(stmt) if at.buffer not in allocated_buffers(loop)]
     # What every iteration of one loop reads must not drive that of the other out of the cache.
     reread = {at.buffer for at in outside if loop.var not in at.vars}
     if sum(prod(dim.hi for dim in buffer.dims) * buffer.dtype.bytes for buffer in reread) > target.caches[0] // 2:
         return None
     if any(at.indices[1:] and loop.var in at.indices[-1].vars for at in outside):
         return None
-    shared = {at.buffer for at in places(first)} & {at.buffer for at in places(second)}
+    shared = used_buffers(first).keys() & used_buffers(second).keys()
     return loop if shared and _keeps_order(loop, first, second) else None
 
 

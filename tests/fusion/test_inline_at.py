@@ -1,6 +1,11 @@
+import random
+
 import pytest
 from support.fused import checked, refusal
 from support.stage_programs import outline, schedule_of
+
+import tir
+from tir.testing.random_values import random_arguments
 
 I, J, K = 3, 4, 5  # noqa: E741
 
@@ -16,7 +21,7 @@ def grid(*stages, outputs):
 
 def evaluated_once(sch):
     stats = checked(sch)
-    assert stats.stores == checked(type(sch)(sch.original)).stores
+    assert stats.stores == tir.interpret(sch.original, *random_arguments(sch.original, random.Random(0))).stores
     return stats.allocated
 
 

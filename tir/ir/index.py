@@ -10,13 +10,15 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from math import gcd
+from weakref import WeakSet
 
 from tir.ir import build
 from tir.ir.dtype import BOOL, INDEX
 from tir.ir.expr import COMPARISONS, FALSE, TRUE, Apply, Const, Expr, Load, Op, Var
-from tir.ir.visit import postorder, rewrite, substitute
+from tir.ir.visit import LARGE_EXPRESSION, postorder, rewrite, substitute
 
 _MAX_PRODUCT_TERMS = 64
+_simple: WeakSet[Expr] = WeakSet()  # The large results of `simplify`.
 
 
 class Linear:
@@ -362,7 +364,10 @@ def simplify(expr: Expr) -> Expr:
 
 @lru_cache(maxsize=256)  # Each walk of a nest meets the same guards.
 def _simplified(expr: Expr) -> Expr:
-    return rewrite(expr, _simplified_node, lambda e: e.args)
+    result = rewrite(expr, _simplified_node, lambda e: e.args and (e.nodes <= LARGE_EXPRESSION or e not in _simple))
+    if result.nodes > LARGE_EXPRESSION:
+        _simple.add(result)
+    return result
 
 
 def _simplified_node(expr: Expr) -> Expr | None:

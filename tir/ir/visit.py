@@ -5,10 +5,11 @@ Walks over expressions use an explicit stack and visit a shared operand once.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from tir.ir.build import with_args
 from tir.ir.expr import Buffer, Expr, Load, Var
@@ -16,6 +17,9 @@ from tir.ir.stmt import Allocate, Axis, Block, Body, Check, For, If, Let, Stmt, 
 
 R = TypeVar("R")
 S = TypeVar("S", bound=Stmt)
+LONG_BODY = 8  # Past this many statements, work on one of them must not look into the others.
+LARGE_EXPRESSION = 32  # Nodes. Inlining builds on such a formula again and again, so facts about it are kept.
+_known_loads: WeakKeyDictionary[Expr, list[Load]] = WeakKeyDictionary()
 
 
 def postorder(*roots: Expr, enter: Callable[[Expr], object] | None = None) -> list[Expr]:
@@ -70,8 +74,14 @@ def loads_in(*roots: Expr) -> list[Load]:
         expr = pending.pop()
         if expr.has_load and expr not in seen:
             seen[expr] = None
-            pending += reversed(expr.args)
-    return [expr for expr in seen if isinstance(expr, Load)]
+            if expr.nodes > LARGE_EXPRESSION and expr in _known_loads:
+                seen.update(dict.fromkeys(_known_loads[expr]))
+            else:
+                pending += reversed(expr.args)
+    found = [expr for expr in seen if isinstance(expr, Load)]
+    if len(roots) == 1 and roots[0].nodes > LARGE_EXPRESSION and not isinstance(roots[0], Load):
+        _known_loads[roots[0]] = found.copy()
+    return found
 
 
 def children(stmt: Stmt) -> Body:
@@ -91,14 +101,33 @@ def walk(*roots: Stmt) -> Iterator[Stmt]:
         pending += reversed(children(stmt))
 
 
-def facts_of(fact: Callable[[Stmt], R], body: Body) -> list[R]:
-    """A `cached_fact` of each statement. Every step does this to long bodies, so known answers cost no call."""
-    return [stmt.facts[fact] if fact in stmt.facts else fact(stmt) for stmt in body]
+def child_facts(fact: Callable[[Stmt], R], parent: Stmt) -> list[R]:
+    """A `cached_fact` of each of `children(parent)`. A long body keeps the list, for `inherit_child_facts`."""
+    inner = children(parent)
+    if len(inner) <= LONG_BODY:
+        return [fact(child) for child in inner]
+    tables: dict[object, tuple[list[Any], Sequence[int]]] = parent.facts.setdefault(child_facts, {})
+    table, missing = tables.get(fact) or ([None] * len(inner), range(len(inner)))
+    for number in missing:
+        table[number] = fact(inner[number])
+    tables[fact] = table, ()
+    return table
 
 
-def holders(fact: Callable[[Stmt], Container[object]], key: object, body: Body) -> list[int]:
-    """The numbers of the statements whose `cached_fact` holds `key`."""
-    return [number for number, keys in enumerate(facts_of(fact, body)) if key in keys]
+def inherit_child_facts(old: Stmt, new: Stmt, start: int = 0, stop: int = 0) -> None:
+    """Spares a step from visiting all of a long body. `new` keeps the children of `old` outside [start, stop)."""
+    growth = len(children(new)) - len(children(old))
+    for fact, (table, missing) in list(old.facts.get(child_facts, {}).items()):
+        if len(missing) <= LONG_BODY:
+            moved = [number + growth * (number >= stop) for number in missing if not start <= number < stop]
+            table = table.copy()
+            table[start:stop] = [None] * (stop + growth - start)
+            new.facts.setdefault(child_facts, {})[fact] = table, [*moved, *range(start, stop + growth)]
+
+
+def holders(fact: Callable[[Stmt], Container[object]], key: object, parent: Stmt) -> list[int]:
+    """The numbers of the children whose `cached_fact` holds `key`."""
+    return [number for number, keys in enumerate(child_facts(fact, parent)) if key in keys]
 
 
 def own_exprs(stmt: Stmt) -> tuple[Expr, ...]:
@@ -262,7 +291,7 @@ def loaded_buffers(stmt: Stmt) -> dict[Buffer, None]:
     inner = children(stmt)
     if not own and len(inner) == 1:
         return loaded_buffers(inner[0])
-    return _merged([[load.buffer for load in loads_in(*own)], *facts_of(loaded_buffers, inner)])
+    return _merged([[load.buffer for load in loads_in(*own)], *child_facts(loaded_buffers, stmt)])
 
 
 @cached_fact
@@ -271,7 +300,7 @@ def stored_buffers(stmt: Stmt) -> dict[Buffer, None]:
     if isinstance(stmt, Store):
         return {stmt.buffer: None}
     inner = children(stmt)
-    return stored_buffers(inner[0]) if len(inner) == 1 else _merged(facts_of(stored_buffers, inner))
+    return stored_buffers(inner[0]) if len(inner) == 1 else _merged(child_facts(stored_buffers, stmt))
 
 
 @cached_fact
@@ -284,7 +313,7 @@ def used_buffers(stmt: Stmt) -> dict[Buffer, None]:
 def allocated_buffers(stmt: Stmt) -> dict[Buffer, None]:
     """The buffers allocated anywhere in a statement, as an ordered set."""
     own = stmt.allocs if isinstance(stmt, Block) else (stmt.buffer,) if isinstance(stmt, Allocate) else ()
-    return _merged([own, *filter(None, facts_of(allocated_buffers, children(stmt)))])
+    return _merged([own, *filter(None, child_facts(allocated_buffers, stmt))])
 
 
 @cached_fact

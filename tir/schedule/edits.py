@@ -12,7 +12,7 @@ from tir.ir.expr import TRUE, Buffer, Expr, Var
 from tir.ir.index import linear, simplify
 from tir.ir.limits import MAX_LOOP_DEPTH
 from tir.ir.stmt import AxisKind, Block, BlockId, Body, For, Func, If, Stmt, cached_fact
-from tir.ir.visit import children, facts_of, free_vars, map_bodies, map_own_exprs, substitute, transform
+from tir.ir.visit import child_facts, children, free_vars, map_bodies, map_own_exprs, substitute, transform
 from tir.schedule.site import Site, child_blocks, find_block
 
 
@@ -97,7 +97,7 @@ def without_allocation(func: Func, buffer: Buffer) -> Func:
 
     root = rule(func.root) or transform((func.root,), rule)[0]
     assert isinstance(root, Block)
-    return replace(func, root=root)
+    return Site(func, (), func.root).replaced(root)
 
 
 def loop_type(loop: For) -> AxisKind:
@@ -115,4 +115,4 @@ def require_room(site: Site[Stmt], more_loops: int) -> None:
 
 @cached_fact
 def _height(stmt: Stmt) -> int:
-    return max(facts_of(_height, children(stmt)), default=-1) + 1
+    return max(child_facts(_height, stmt), default=-1) + 1

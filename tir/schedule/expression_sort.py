@@ -128,7 +128,7 @@ class _Plan:
     def _consumers(self, producer: int, buffer: Buffer) -> list[int]:
         """The later readers, up to one that updates the buffer in place."""
         found = []
-        for number in self.siblings.users[buffer]:
+        for number in self.siblings.users.get(buffer, ()):
             if number > producer and buffer in loaded_buffers(self.siblings.body[number]):
                 found.append(number)
                 if buffer in stored_buffers(self.siblings.body[number]):

@@ -73,7 +73,7 @@ def _common_length(a: Sequence[int], b: Sequence[int]) -> int:
 
 def scope_and_accesses(site: Site[Block], buffer: Buffer, action: str) -> tuple[Site[Block], list[Access]]:
     scope = site.scope
-    if holders(allocated_buffers, buffer, children(scope.node)):
+    if holders(allocated_buffers, buffer, scope.node):
         raise ScheduleError(f"cannot {action}: it is allocated by a statement, not by a block")
     if site.position[len(scope.position)] < len(scope.node.init):
         raise ScheduleError(f"cannot {action}: the block is in an init")

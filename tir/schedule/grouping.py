@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from tir.analysis.accesses import reads
 from tir.ir.errors import ScheduleError
@@ -117,13 +118,14 @@ def _descend(
 def _require_same_level(theirs: Sequence[Stmt], ours: Sequence[Stmt], action: str) -> None:
     """A stage's compute level is the innermost loop that it shares with a consumer."""
     for path in (ours, theirs):
-        made = stored_buffers(path[-1]).keys()
-        for outer, inner in zip(path, path[1:]):
+        for outer, inner in pairwise(path):
+            made = stored_buffers(path[-1]).keys()
             later = outer.body[outer.body.index(inner) + 1 :] if isinstance(outer, For) else ()
             if consumers := [b for b in child_blocks(later) if not made.isdisjoint(loaded_buffers(b))]:
+                hint = f"Name block {child_blocks(later)[-1].name} to move" if path is ours else "First share"
                 raise ScheduleError(
                     f"cannot {action}: their compute levels differ, as {stage_names(path[-1:])} is computed at "
-                    f"{describe(outer)} for block {consumers[0].name}. Share that loop first"
+                    f"{describe(outer)} for block {consumers[0].name}. {hint} that loop"
                 )
     if len(ours) <= len(theirs):
         raise ScheduleError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tir.analysis.accesses import Access, accesses, reads, shared_depth, writes
@@ -20,10 +20,22 @@ from tir.ir.expr import Buffer, Expr, Load, Var
 from tir.ir.index import linear, simplify
 from tir.ir.limits import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_NODES
 from tir.ir.stmt import Block, Func, Scalar, Stmt, Store
-from tir.ir.visit import loaded_buffers, loads_in, map_own_exprs, rewrite, stored_buffers, substitute, transform
+from tir.ir.visit import (
+    LARGE_EXPRESSION,
+    allocated_buffers,
+    holders,
+    loaded_buffers,
+    loads_in,
+    map_own_exprs,
+    rewrite,
+    stored_buffers,
+    substitute,
+    substitute_in,
+    transform,
+)
 from tir.schedule.edits import without_allocation
 from tir.schedule.refusal import require
-from tir.schedule.site import Site, find_block
+from tir.schedule.site import Site, find_block, site_at
 from tir.schedule.step import BlockRef
 from tir.schedule.trials import reusing_trial
 
@@ -87,7 +99,6 @@ def _compute_inline(site: Site[Block]) -> Func:
     if buffer in loaded_buffers(block):
         raise ScheduleError(f"cannot {action}: it reads {buffer.name}, which it also writes")
     places, axes = _axes_from(block, target, value.vars, action)
-    formula = substitute(value, axes)
     users, sources = reads(func, buffer), writes(func, buffer)
     if site.scope.ancestors and not all(read.inside(site.scope.node) for read in users):
         raise ScheduleError(f"cannot {action}: {buffer.name} is read outside block {site.scope.node.name}")
@@ -96,9 +107,13 @@ def _compute_inline(site: Site[Block]) -> Func:
             break
     require(answer, action)
 
+    def axes_at(load: Expr) -> dict[Var, Expr]:
+        element = dict(zip(places, load.args))
+        return {var: simplify(substitute(found, element)) for var, found in axes.items() if var in value.vars}
+
     def expand(expr: Expr) -> Expr | None:
         if isinstance(expr, Load) and expr.buffer is buffer:
-            return simplify(substitute(formula, dict(zip(places, expr.indices))))
+            return simplify(substitute(value, {var: new for var, new in axes_at(expr).items() if new is not var}))
         return None
 
     def rule(stmt: Stmt) -> Stmt:
@@ -106,16 +121,31 @@ def _compute_inline(site: Site[Block]) -> Func:
             stmt = replace(stmt, reads=None)
         return map_own_exprs(stmt, lambda e: _within_limits(rewrite(e, expand, lambda e: e.has_load), action))
 
-    root = site.removed().root
-    body = tuple(transform((top,), rule)[0] if buffer in loaded_buffers(top) else top for top in root.body)
-    after = without_allocation(replace(func, root=replace(root, body=body)), buffer)
-    later = func.root.body[sources[0].position[0] :] if sources else ()
+    after = site.removed()
+    if value.nodes > LARGE_EXPRESSION and len(users) == 1 and users[0].block and isinstance(users[0].node, Load):
+        after = _adopting_axes(find_block(after, users[0].block.id), axes_at(users[0].node))
+    for number in holders(loaded_buffers, buffer, after.root):
+        top = site_at(after, [number])
+        after = top.replaced(*transform((top.node,), rule))
+    after = without_allocation(after, buffer)
     for source in inputs(block):
-        if any(source in stored_buffers(top) for top in later):
+        if sources and max(holders(stored_buffers, source, func.root), default=-1) >= sources[0].position[0]:
             old = Neighbours(func, [read for read in reads(func, source) if read.inside(block)], writes(func, source))
             new = Neighbours(after, _new_reads(func, after, source, users), writes(after, source))
             require(keeps_neighbours(old, new, depth), action)
     return after
+
+
+def _adopting_axes(reader: Site[Block], values: Mapping[Var, Expr]) -> Func:
+    """Where a removed block's axes only get other names, its one reader takes them, and the formula need not change."""
+    own = {axis.var: axis for axis in reader.node.axes}
+    renamed = {new: var for var, new in values.items() if new in own and (new.lo, new.hi) == (var.lo, var.hi)}
+    swaps: dict[Var, Expr] = {old: renamed[old] for old in own if old in renamed}
+    if len(swaps) < len(values) or allocated_buffers(reader.node):
+        return reader.func
+    (block,) = substitute_in((reader.node,), swaps)
+    assert isinstance(block, Block)
+    return reader.replaced(replace(block, axes=tuple(replace(a, var=renamed.get(a.var, a.var)) for a in block.axes)))
 
 
 def _new_reads(before: Func, after: Func, buffer: Buffer, users: list[Access]) -> list[Access]:
@@ -208,9 +238,10 @@ def merge_is_right(
             yield runs_once(instances(old_block, consumer.context), depth)
         yield keeps_neighbours(old, new, depth)
         for buffer in inputs(old_block):
-            if buffer is not between:
+            if buffer is not between and writes(before, buffer):
                 yield keeps_neighbours(split(before, buffer, old_block), split(after, buffer, merged), depth)
         for buffer in inputs(merged):  # The producer may run more than once, and must give one value each time.
-            yield keeps_neighbours(split(before, buffer, merged), split(after, buffer, merged), depth)
+            if writes(before, buffer):
+                yield keeps_neighbours(split(before, buffer, merged), split(after, buffer, merged), depth)
 
     return all_proved(questions())

@@ -9,14 +9,14 @@ from tir.analysis.dependences import independent
 from tir.analysis.levels import CONCURRENT, level_holds, stored_blocks
 from tir.ir.expr import Buffer
 from tir.ir.stmt import Block, Body, Check, For, Func, Let, Stmt, cached_fact
-from tir.ir.visit import children, facts_of, holders, stored_buffers, used_buffers
+from tir.ir.visit import child_facts, children, holders, stored_buffers, used_buffers
 from tir.schedule.refusal import require
 from tir.schedule.site import describe
 
 
 def recheck_marks(before: Func, after: Func, keeps_marks: bool) -> None:
     """A mark is a claim about each buffer written under it, so it is proved again for those whose accesses changed."""
-    if not (any(facts_of(stored_blocks, before.root.body)) if keeps_marks else _has_marks(after.root)):
+    if not (any(child_facts(stored_blocks, before.root)) if keeps_marks else _has_marks(after.root)):
         return
     changed = {buffer: None for stmt in _changes(before.root.body, after.root.body) for buffer in used_buffers(stmt)}
     marks: dict[Stmt, list[Buffer]] = {}
@@ -36,12 +36,12 @@ def _is_marked(stmt: Stmt) -> bool:
 
 @cached_fact
 def _has_marks(stmt: Stmt) -> bool:
-    return _is_marked(stmt) or any(facts_of(_has_marks, children(stmt)))
+    return _is_marked(stmt) or any(child_facts(_has_marks, stmt))
 
 
 def _marks_around_writes(parent: Stmt, buffer: Buffer) -> Iterator[Stmt]:
     inner = children(parent)
-    for number in holders(stored_buffers, buffer, inner):
+    for number in holders(stored_buffers, buffer, parent):
         if _is_marked(inner[number]):
             yield inner[number]
         if _has_marks(inner[number]):

@@ -26,7 +26,7 @@ from tir.ir import build
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import Buffer
 from tir.ir.index import linear, simplify
-from tir.ir.stmt import Block, Body, For, Func, Let, Stmt
+from tir.ir.stmt import Block, For, Func, Let, Stmt
 from tir.ir.visit import children, holders, loaded_buffers, stored_buffers
 from tir.schedule.domains import consuming_domain, nest_over, own_top, producing_domain
 from tir.schedule.edits import require_room
@@ -176,13 +176,13 @@ class _Move:
             others = [access for access in group if not access.inside(site.node) and matters(access)]
             return Neighbours(site.func, accesses_at(site.func, buffer, site.position), others)
 
-        if written or holders(stored_buffers, buffer, self._crossed()):
+        if written or self._crosses_write(buffer):
             require(keeps_neighbours(side(self.old), side(self.new), self.depth), action)
 
-    def _crossed(self) -> Body:
-        """The statements of the root from the old place to the new."""
-        ends = [site.position[0] for site in (self.old, self.new)]
-        return self.old.func.root.body[min(ends) : max(ends) + 2]
+    def _crosses_write(self, buffer: Buffer) -> bool:
+        """Does a statement of the root from the old place to the new write it?"""
+        first, last = sorted(site.position[0] for site in (self.old, self.new))
+        return any(first <= number <= last + 1 for number in holders(stored_buffers, buffer, self.old.func.root))
 
 
 def _move(site: Site[Block], target: Site[For], moved: Stmt, index: int, action: str) -> _Move:
@@ -190,15 +190,15 @@ def _move(site: Site[Block], target: Site[For], moved: Stmt, index: int, action:
     depth = sum(isinstance(stmt, For) and stmt in target.ancestors for stmt in site.ancestors)
     body = target.node.body
     if _comes_first(site, target):
-        first, last = 0, min([n for b in outputs(block) for n in holders(loaded_buffers, b, body)], default=len(body))
+        consuming = [n for buffer in outputs(block) for n in holders(loaded_buffers, buffer, target.node)]
+        first, last = 0, min(consuming, default=len(body))
     else:
-        producing = [n for buffer in inputs(block) for n in holders(stored_buffers, buffer, body)]
+        producing = [n for buffer in inputs(block) for n in holders(stored_buffers, buffer, target.node)]
         first, last = max(producing, default=-1) + 1, len(body)
     at = {-1: last, -2: first}.get(index, index)
     if not first <= at <= last:
         raise ScheduleError(f"cannot {action}: index must be -1, -2, or from {first} to {last}")
-    place = find_loop(site.removed(), target.node.var)
-    after = place.replaced(replace(place.node, body=(*body[:at], moved, *body[at:])))
+    after = find_loop(site.removed(), target.node.var).inserted(at, moved)
     return _Move(site, find_block(after, block.id), depth)
 
 

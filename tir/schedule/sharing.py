@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import insort
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from itertools import islice
+from itertools import chain
 
 from tir.analysis.accesses import Access, Context, accesses_in
 from tir.analysis.answers import PROVED, Answer, all_proved
@@ -17,7 +18,7 @@ from tir.ir.errors import ScheduleError
 from tir.ir.expr import Buffer, Expr
 from tir.ir.index import linear, simplify
 from tir.ir.stmt import Allocate, Block, Check, For, Func, If, Let, Stmt, loop_var
-from tir.ir.visit import loaded_buffers, stored_buffers
+from tir.ir.visit import inherit_child_facts, stored_buffers, used_buffers
 from tir.schedule.edits import guard, rebind
 from tir.schedule.refusal import require
 from tir.schedule.site import Site, Successor, describe
@@ -67,6 +68,7 @@ class Siblings:
         self.site, self.body = site, site.node.body
         self.span = span or range(len(self.body))
         self.depth = site.depth + isinstance(site.node, For)
+        self._inits = len(site.node.init) if isinstance(site.node, Block) else 0
         self.aligned = cache(lambda number, header: aligned(self.loop(number), header))
         self.accesses = cache(self._accesses)
         self._answers: dict[tuple[int, int, For], Answer] = {}
@@ -77,10 +79,9 @@ class Siblings:
         return loop
 
     @cached_property
-    def _contexts(self) -> list[Context]:
-        node = self.site.node
-        skipped = len(node.init) if isinstance(node, Block) else 0
-        return [context for _, context in islice(self.site.context.children_of(node), skipped, None)]
+    def _contexts(self) -> dict[int, Context]:
+        found = self.site.context.children_of(self.site.node, [number + self._inits for number in self.span])
+        return {number: context for number, (_, context) in zip(self.span, found)}
 
     def _accesses(self, number: int, buffer: Buffer, header: For | None, place: int) -> list[Access]:
         """Those of one statement, were it under `header` and the `place`th to run."""
@@ -89,10 +90,16 @@ class Siblings:
 
     @cached_property
     def users(self) -> dict[Buffer, list[int]]:
+        """The statements that use each buffer. What only the largest uses, such as a group so far, is left out."""
+        used = {number: used_buffers(self.body[number]) for number in self.span}
+        largest = max(used, key=lambda number: len(used[number]))
         found: dict[Buffer, list[int]] = {}
-        for number in self.span:
-            for buffer in loaded_buffers(self.body[number]) | stored_buffers(self.body[number]):
+        for number, buffers in used.items():
+            for buffer in buffers if number != largest else ():
                 found.setdefault(buffer, []).append(number)
+        for buffer, numbers in found.items():
+            if buffer in used[largest]:
+                insort(numbers, largest)
         return found
 
     @cached_property
@@ -134,14 +141,14 @@ class Siblings:
         headers: dict[int, For | None] = {}
         for entry in order:
             if isinstance(entry, Group):
-                inner = [stmt for n in entry.members for stmt in self.aligned(n, entry.header).body]
-                stmts.append(replace(entry.header, body=tuple(inner)))
+                stmts.append(self._shared_loop(entry))
                 headers.update(dict.fromkeys(entry.members, entry.header))
             else:
                 stmts.append(self.body[entry])
                 headers[entry] = None
         self._require_movable(headers, action)
         parent = replace(self.site.node, body=(*self.body[: self.span.start], *stmts, *self.body[self.span.stop :]))
+        inherit_child_facts(self.site.node, parent, self.span.start + self._inits, self.span.stop + self._inits)
         result = self.site.rebuilt(parent)
         places = {number: place for place, number in enumerate(headers)}
         for (first, second), buffers in self.conflicts.items():
@@ -152,6 +159,13 @@ class Siblings:
                 earlier, later = (self.accesses(n, buffer, header, places[n]) for n in (first, second))
                 require(_keeps_values(result.func, earlier, later, self.depth), action)
         return result
+
+    def _shared_loop(self, group: Group) -> For:
+        bodies = [self.aligned(number, group.header).body for number in group.members]
+        loop, first = replace(group.header, body=tuple(chain.from_iterable(bodies))), self.loop(group.members[0])
+        if bodies[0] is first.body:
+            inherit_child_facts(first, loop, len(first.body), len(first.body))
+        return loop
 
     def _require_movable(self, headers: Mapping[int, For | None], action: str) -> None:
         for number, header in headers.items():

@@ -8,11 +8,11 @@ from functools import cached_property
 from itertools import chain
 from typing import Generic, TypeVar
 
-from tir.analysis.accesses import MANY_STAGES, Access, Context
+from tir.analysis.accesses import Access, Context
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import Var
 from tir.ir.stmt import Block, BlockId, Body, For, Func, If, Stmt, cached_fact
-from tir.ir.visit import children, facts_of, map_bodies
+from tir.ir.visit import LONG_BODY, child_facts, children, inherit_child_facts, map_bodies
 from tir.schedule.step import BlockRef, LoopRef
 
 Node = TypeVar("Node", bound=Stmt, covariant=True)
@@ -83,8 +83,14 @@ class Site(Generic[Node]):
     def replaced(self, *stmts: Stmt) -> Func:
         """The function with `stmts` in place of this one."""
         old: Stmt = self.node
+        if child_facts in old.facts and len(stmts) == 1 and children(stmts[0]) == children(old):
+            inherit_child_facts(old, stmts[0])
         for parent in reversed(self.ancestors):
-            old, stmts = parent, (_with_child(parent, old, stmts),)
+            new = _with_child(parent, old, stmts)
+            if child_facts in parent.facts:
+                at = children(parent).index(old)
+                inherit_child_facts(parent, new, at, at + 1)
+            old, stmts = parent, (new,)
         (root,) = stmts
         assert isinstance(root, Block)
         return Func(self.func.name, self.func.params, root, self.func.attrs)
@@ -93,6 +99,14 @@ class Site(Generic[Node]):
         """The site of `node`, once it is in place of this statement."""
         func = self.replaced(node)
         return Site(func, site_at(func, self.position).ancestors, node)
+
+    def inserted(self, at: int, *stmts: Stmt) -> Func:
+        """The function with `stmts` as child number `at` of this statement, whose children are all in one body."""
+        inner = children(self.node)
+        ancestors: Body = (*self.ancestors, self.node)
+        if at < len(inner):
+            return Site(self.func, ancestors, inner[at]).replaced(*stmts, inner[at])
+        return Site(self.func, ancestors, inner[-1]).replaced(inner[-1], *stmts)
 
     def removed(self) -> Func:
         """The function without this statement and the loops and branches that held nothing else."""
@@ -128,20 +142,15 @@ def _paths(top: Stmt) -> dict[Var | BlockId | None, Body]:
                 found.update(dict.fromkeys(stmt.var.former, path))
         elif isinstance(stmt, Block):
             found[stmt.id] = path
-        if len(inner := children(stmt)) > MANY_STAGES:
+        if len(inner := children(stmt)) > LONG_BODY:
             found[None] = ()
         else:
             pending += [(*path, child) for child in inner]
     return found
 
 
-@cached_fact
-def _child_paths(parent: Stmt) -> list[dict[Var | BlockId | None, Body]]:
-    return facts_of(_paths, children(parent))
-
-
 def _path_below(parent: Stmt, key: Var | BlockId) -> Body | None:
-    tables = _child_paths(parent)
+    tables = child_facts(_paths, parent)
     for paths in tables:
         if key in paths:
             return paths[key]
@@ -198,7 +207,7 @@ def all_blocks(func: Func) -> list[Block]:
 @cached_fact
 def _blocks(stmt: Stmt) -> list[Block]:
     inner = children(stmt)
-    below = _blocks(inner[0]) if len(inner) == 1 else list(chain.from_iterable(facts_of(_blocks, inner)))
+    below = _blocks(inner[0]) if len(inner) == 1 else list(chain.from_iterable(child_facts(_blocks, stmt)))
     return [stmt, *below] if isinstance(stmt, Block) else below
 
 
