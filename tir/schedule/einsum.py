@@ -37,7 +37,7 @@ from tir.schedule.domains import axes_over, nest_given, own_loops, own_top
 from tir.schedule.edits import nest, with_allocation
 from tir.schedule.refusal import listed, require, whole_number
 from tir.schedule.site import Site, find_block
-from tir.schedule.slots import within
+from tir.schedule.slots import require_room_for, within
 from tir.schedule.step import BlockRef
 
 _FINITE = (Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.CAST, Op.ABS, Op.MIN, Op.MAX)
@@ -67,6 +67,7 @@ def pad_einsum(func: Func, block: BlockRef, padding: Sequence[int]) -> tuple[Fun
         dims, real = _padded_shape(old, buffer, group, grown, action)
         if dims == real:
             continue
+        require_room_for(dims, action)
         pads.append(pad := Buffer(f"{buffer.name}_pad", dims, buffer.dtype, buffer.scope))
         body = redirect(body, buffer, pad)
         here = [access for access in accesses(func, buffer) if site.holds(access)]

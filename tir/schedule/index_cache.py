@@ -29,14 +29,14 @@ def cache_index(func: Func, block: BlockRef, storage_scope: str, cse_thresh: int
     if not site.ancestors or len(old.body) != 1 or not isinstance(store := old.body[0], Store):
         raise ScheduleError(f"cannot {action}: its body must be one store")
     gap = Gap(site.scope, site_at(func, site.position[: len(site.scope.position) + 1]), True)
-    sizes = frozenset(func.sizes)
+    sizes, scope = frozenset(func.sizes), scope_name(storage_scope)
     fixed = [axis for axis in old.axes if axis.start.vars | axis.extent.vars <= sizes]
     tables: dict[Expr, Load] = {}
     nests: list[Stmt] = []
     for formula in _repeated(store, {axis.var for axis in fixed}, sizes, whole_number(cse_thresh, "cse_thresh")):
         axes = [axis for var in postorder(formula) for axis in fixed if axis.var is var]
         dtype = formula.dtype if formula.dtype is not INDEX else INT32 if build.fits(formula, INT32) else INT64
-        table = Buffer(f"index_var_{len(tables)}", tuple(a.extent for a in axes), dtype, scope_name(storage_scope))
+        table = Buffer(f"index_var_{len(tables)}", tuple(a.extent for a in axes), dtype, scope)
         indices = tuple(simplify(build.sub(axis.var, axis.start)) for axis in axes)
         spatial = tuple(replace(axis, kind=AxisKind.SPATIAL) for axis in axes)
         fill = Block(f"index_{len(tables)}", spatial, (Store(table, indices, build.cast(dtype, formula)),))

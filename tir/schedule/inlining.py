@@ -76,6 +76,12 @@ def _require_temporary(func: Func, buffer: Buffer, writer: Block, action: str) -
         raise ScheduleError(f"cannot {action}: block {writer.name} is not the only writer of {buffer.name}")
 
 
+def _require_fresh(writer: Block, buffer: Buffer, formula: Expr, action: str) -> None:
+    """The formula of a store under an `if` has the old value on its other side."""
+    if any(load.buffer is buffer for load in loads_in(formula)):
+        raise ScheduleError(f"cannot {action}: block {writer.name} reads or keeps old values of {buffer.name}")
+
+
 def _within_limits(expr: Expr, action: str) -> Expr:
     if expr.nodes > MAX_EXPRESSION_NODES or expr.depth > MAX_EXPRESSION_DEPTH:
         raise ScheduleError(
@@ -96,8 +102,7 @@ def _compute_inline(site: Site[Block]) -> Func:
     target, value = formula_of(site, action)
     buffer = target.buffer
     _require_temporary(func, buffer, block, action)
-    if buffer in loaded_buffers(block):
-        raise ScheduleError(f"cannot {action}: it reads {buffer.name}, which it also writes")
+    _require_fresh(block, buffer, value, action)
     places, axes = _axes_from(block, target, value.vars, action)
     users, sources = reads(func, buffer), writes(func, buffer)
     if site.scope.ancestors and not all(read.inside(site.scope.node) for read in users):
@@ -167,6 +172,7 @@ def reverse_compute_inline(func: Func, block: BlockRef) -> tuple[Func, None]:
     buffer, producer = source.buffer, find_block(func, source.block.id)
     made, formula = formula_of(producer, action)
     _require_temporary(func, buffer, producer.node, action)
+    _require_fresh(producer.node, buffer, formula, action)
     users = reads(func, buffer)
     if site.scope.node not in producer.ancestors or not all(read.inside(consumer) for read in users):
         raise ScheduleError(f"cannot {action}: {buffer.name} has other readers, or is written in another scope")

@@ -61,6 +61,8 @@ def split(
             extra = {old.var.name: old.start.lo + old.length}
             why = Counterexample(f"it would also run iteration {old.var.name}={extra[old.var.name]}", extra)
             require(why, f"split {describe(old)} without a predicate")
+    if inside.has_load:  # Proofs ignore conditions on data, and still need the old variable's range.
+        inside = build.all_of([simplify(build.lt(position, old.extent.hi)), inside])
     body = rebind(old.body, {old.var: build.add(position, old.start)}, preserve_unit_iters)
     body = move_storage_level(guard(body, inside), old.var, loops[-1].var)
     return site.replaced(*nest(loops, body)), [LoopRef(new.var) for new in loops]

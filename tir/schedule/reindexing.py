@@ -14,7 +14,7 @@ from tir.analysis.regions import span
 from tir.analysis.sources import includes, self_contained
 from tir.ir import build
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import TRUE, Buffer, Expr, Load, Var
+from tir.ir.expr import TRUE, Buffer, Expr, Load, Op, Var
 from tir.ir.index import linear, simplify
 from tir.ir.stmt import Axis, AxisKind, Block, For, Func, If, Scalar, Stmt, Store
 from tir.ir.visit import clone, free_vars, redirect
@@ -150,8 +150,9 @@ class _Use:
         given = [part for a in axes for part in span(a.start, a.extent).conditions(linear(a.var))]
         inside = build.conjuncts(within(self.buffer, map(linear, self.indices)))
         guard = build.all_of(part for part in inside if not holds(part, given))
-        store = Store(target.buffer, target.indices, source)
-        return Block(name, axes, (store if guard is TRUE else If(guard, (store,)),))
+        value = source if self.writing else build.select(guard, source, build.const(0, cache.dtype), Op.IF_THEN_ELSE)
+        store = Store(target.buffer, target.indices, value)
+        return Block(name, axes, (If(guard, (store,)) if self.writing and guard is not TRUE else store,))
 
     def through(self, cache: Buffer, slots: tuple[Expr, ...], gap: Gap, copy: Stmt) -> tuple[Func, BlockRef]:
         """The function in which the block uses `cache`, with `copy` in the gap."""

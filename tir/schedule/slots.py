@@ -57,9 +57,13 @@ def shape_of(slots: Access, written: Sequence[Expr], action: str) -> tuple[Expr,
             raise ScheduleError(f"cannot {action}: the index {text!r} can be negative")
         whole = build.is_op(text, Op.FLOORMOD) and isinstance(text.args[1], Const) and text.args[1].lo > 0
         dims.append(text.args[1] if whole else (side.hi + 1).expr)
+    require_room_for(dims, action)
+    return tuple(dims)
+
+
+def require_room_for(dims: Sequence[Expr], action: str) -> None:
     if math.prod(max(dim.lo, 1) for dim in dims) > MAX_SIZE:
         raise ScheduleError(f"cannot {action}: the new shape has more than the limit of {MAX_SIZE} elements")
-    return tuple(dims)
 
 
 def preimage(slots: Access, loops: Sequence[For], action: str) -> tuple[dict[Var, Expr], Expr]:
