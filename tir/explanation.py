@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -112,10 +113,14 @@ def _loops(path: Path) -> list[For]:
 
 
 def _writers(func: Func) -> dict[str, Path]:
-    """For each buffer, its most deeply nested store: an update rather than its init."""
+    """For each buffer, its most deeply nested store: an update rather than its init, or a move within a window."""
     stores = [(path, path[-1]) for path in _paths((func.root,)) if isinstance(path[-1], Store)]
-    stores.sort(key=lambda pair: (bool(loaded_buffers(pair[1])), len(_loops(pair[0]))))
+    stores.sort(key=lambda pair: (_is_in_stage(pair[0]), bool(loaded_buffers(pair[1])), len(_loops(pair[0]))))
     return {store.buffer.name: path for path, store in stores}
+
+
+def _is_in_stage(path: Path) -> bool:
+    return any(isinstance(stmt, Block) and stmt.axes for stmt in path)
 
 
 def _computed(path: Path | None, sizes: Mapping[Var, int]) -> float | None:
@@ -177,7 +182,7 @@ def _storage(name: str, func: Func, in_kernel: Sequence[Path]) -> Iterator[str]:
         if buffer.name == name and buffer.scope != "register":
             loops = _loops(path)
             yield f"{buffer_size(buffer)}, " + (f"inside loop {loops[-1].var.name}" if loops else "at the root")
-    if registers := [buffer.dims[0].lo for _, buffer in allocations if buffer.scope == "register" and buffer.dims]:
+    if registers := [math.prod(dim.lo for dim in b.dims) for _, b in allocations if b.scope == "register"]:
         yield f"{max(registers)} elements at a time in registers"
 
 

@@ -42,6 +42,16 @@ def test_explain_says_what_slides_and_what_does_not():
     assert not twice.is_slid and twice.notes["sliding"].startswith("none")
 
 
+def test_moves_within_a_window_are_not_work():
+    sch = blur(64, 8)
+    sch.compute_inline("twice")
+    sch.compute_at("rows", sch.get_loops("Y")[0])
+    sch.store_at("rows", None, memory="register")
+    rows = tir.explain(sch, TARGET).stages["rows"]
+    assert rows.computed == pytest.approx(1, abs=0.02)
+    assert rows.notes["storage"] == "24 elements at a time in registers"
+
+
 def test_a_ragged_split_is_not_recomputation():
     sch = blur(10, 10)
     sch.split(sch.get_loops("Y")[0], [None, 8])
