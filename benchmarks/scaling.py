@@ -54,6 +54,12 @@ def branches(count, extent):
     return program(count, extent, lambda n: f"S0[y, x] * T.float32({n})", outputs=count)
 
 
+def hub(count, extent):
+    """Each stage reads the first, and the last adds them all up."""
+    total = " + ".join(f"S{n}[y, x]" for n in range(1, count))
+    return program(count, extent, lambda n: total if n == count else f"S{min(n - 1, 1)}[y, x] * T.float32({n})")
+
+
 def one_stage(count, extent):
     return pointwise(1, extent)
 
@@ -77,6 +83,28 @@ def compute_in_fours(sch, count):
         for n in range(last - 1, last - 4, -1):
             sch.compute_at(f"S{n}", strip)
             sch.vectorize(sch.get_loops(f"S{n}")[-1])
+
+
+def slide_in_fours(sch, count):
+    for last in range(count, 0, -4):
+        strip, row = sch.split(sch.get_loops(f"S{last}")[0], [None, 32])
+        sch.parallel(strip)
+        for n in range(last - 1, last - 4, -1):
+            sch.compute_at(f"S{n}", row)
+            sch.store_at(f"S{n}", strip)
+
+
+def slide_all(sch, count):
+    row = sch.get_loops(f"S{count}")[0]
+    for n in range(count - 1, 0, -1):
+        sch.compute_at(f"S{n}", row)
+        sch.store_at(f"S{n}", None)
+
+
+def cache_and_factor(sch, count):
+    for n in range(1, count + 1, 2):
+        sch.cache_read(f"S{n}", 0, "global")
+        sch.rfactor(sch.split(sch.get_loops(f"S{n}")[2], [None, 4])[1], 0)
 
 
 def compute_all_at_last(sch, count):
@@ -146,6 +174,11 @@ CASES = {
     "tile": (pointwise, tile_each),
     "compute_at, fours": (stencils, compute_in_fours),
     "compute_at, all": (pointwise, compute_all_at_last),
+    "compute_at, halos": (stencils, compute_all_at_last),
+    "compute_at, hub": (hub, compute_all_at_last),
+    "store_at, fours": (stencils, slide_in_fours),
+    "store_at, all": (stencils, slide_all),
+    "rfactor": (layers, cache_and_factor),
     "reverse_compute_at": (pointwise, compute_all_at_first),
     "inline, fours": (stencils, inline_in_fours),
     "inline, all": (pointwise, inline_all),
@@ -154,6 +187,8 @@ CASES = {
     "postprocess": (layers, cache_and_postprocess),
     "compute_with": (branches, compute_all_with_first),
     "inline_at": (pointwise, inline_at_deepest),
+    "inline_at, layers": (layers, inline_at_deepest),
+    "inline_at, hub": (hub, inline_at_deepest),
     "steps": (one_stage, split_and_fuse_again),
 }
 

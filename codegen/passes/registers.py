@@ -18,12 +18,11 @@ from tir.ir.stmt import Allocate, Body, Check, For, If, Let, LoopKind, Stmt, Sto
 from tir.ir.visit import (
     children,
     free_vars,
-    loaded_buffers,
     map_bodies,
     map_own_exprs,
     own_exprs,
     postorder,
-    stored_buffers,
+    used_buffers,
 )
 
 
@@ -68,7 +67,7 @@ def _stored_again(body: Body) -> list[Buffer]:
 
 
 def _uses(stmt: Stmt, buffer: Buffer) -> bool:
-    return buffer in stored_buffers(stmt) or buffer in loaded_buffers(stmt)
+    return buffer in used_buffers(stmt)
 
 
 def _with_registers(body: Body, buffer: Buffer, target: Target, small: bool) -> Body:

@@ -61,15 +61,23 @@ def _is_straight(loop: For) -> bool:
 
 def _forwarded(body: Body) -> Body:
     """A value that is stored and then loaded gets a name. A load cannot take its lanes from a masked store."""
+    last_store = {buffer: number for number, stmt in enumerate(body) for buffer in stored_buffers(stmt)}
+    readers: dict[Load, list[int]] = {}
     for number, stmt in enumerate(body):
-        rest = body[number + 1 :]
-        if isinstance(stmt, Store) and stmt.value.args and any(place(stmt) in loads(later) for later in rest):
-            if any(stmt.buffer in stored_buffers(later) for later in rest) or any(i.has_load for i in stmt.indices):
-                continue
-            var = Var(stmt.buffer.name.lower(), stmt.value.dtype)
-            rest = with_replaced(rest, place(stmt), var)
-            return (*body[:number], Let(var, stmt.value), replace(stmt, value=var), *_forwarded(rest))
-    return body
+        for load in loads(stmt):
+            readers.setdefault(load, []).append(number)
+    pending, result = list(body), list[Stmt]()
+    for number, stmt in enumerate(pending):
+        if isinstance(stmt, Store) and stmt.value.args and last_store[stmt.buffer] == number:
+            later = [reader for reader in readers.get(place(stmt), ()) if reader > number]
+            if later and not any(index.has_load for index in stmt.indices):
+                var = Var(stmt.buffer.name.lower(), stmt.value.dtype)
+                for reader in later:
+                    (pending[reader],) = with_replaced((pending[reader],), place(stmt), var)
+                result.append(Let(var, stmt.value))
+                stmt = replace(stmt, value=var)
+        result.append(stmt)
+    return tuple(result)
 
 
 def split_tail(loop: For, target: Target) -> tuple[Linear, Body]:

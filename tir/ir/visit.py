@@ -223,10 +223,7 @@ def redirect(
                 return replace(stmt, reads=reads, writes=writes)
         return stmt
 
-    return tuple(
-        transform((stmt,), rule)[0] if old in loaded_buffers(stmt) or old in stored_buffers(stmt) else stmt
-        for stmt in body
-    )
+    return tuple(transform((stmt,), rule)[0] if old in used_buffers(stmt) else stmt for stmt in body)
 
 
 def clone(body: Body, values: Mapping[Var, Expr] | None = None) -> Body:
