@@ -12,7 +12,7 @@ from tir.codegen.target import Target
 from tir.search.accesses import Array
 from tir.search.formulas import Formula
 from tir.search.instructions import Tile, Work
-from tir.search.kernels import Kernels, as_lowered, inner_cuts
+from tir.search.kernels import Kernels, as_lowered, inner_cuts, scatters
 from tir.search.pipeline import Pipeline
 from tir.search.plans import INLINE, Cut, Decision, Home, Loop, Nest, Plan, place, shared_loops
 from tir.search.traffic import Footprints
@@ -21,7 +21,7 @@ from tir.search.traffic import Footprints
 TERMS = (
     *Work._fields,
     *("l2_read", "l2_written", "l2_runs", "l3_read", "l3_written", "l3_runs", "memory_bytes", "memory_runs"),
-    *("ragged", "window_moves", "launches", "boxes"),
+    *("ragged", "window_moves", "handed_over", "shared_rows", "launches", "boxes"),
 )
 # What else may change the price of a count.
 TRAITS = (
@@ -45,7 +45,7 @@ _MOST_RECOMPUTATION = 8
 _LEAST_THREADED_WORK = 12_000
 _FEW_TASKS_PER_CORE = 8
 _COST_OF_GUARD = 0.02  # Of each loop with a ragged end, as a share of the work.
-_COST_OF_LUMPS = 0.03  # With one task each, no core can take work off one that is held up.
+_COST_OF_LUMPS = 0.01  # With one task each, no core can take work off one that is held up.
 # A cache neither holds all of its size nor fails at once, so each is tried at two capacities: (level, share).
 _CAPACITIES = ((0, 0.6), (0, 1.1), (1, 0.45), (1, 0.9))
 
@@ -168,6 +168,8 @@ class Featurizer:
         tiles = self.kernels.tiles(formula, extents, nest.decision.vector)
         if any(loop.cut.axis in nest.stage.serial for loop in nest.loops[nest.depth + (not nest.depth) :]):
             tiles = [tile for tile in tiles if not tile.factored]  # Partial results would take those loops with them.
+        cuts_terms = any(loop.cut.axis in nest.stage.serial for loop in nest.loops[nest.depth :])
+        tiles = [tile for tile in tiles if not scatters(nest.stage, tile) or (tile.vectors and not cuts_terms)]
         if not tiles:
             return None
         tile = tiles[min(nest.decision.tile, len(tiles) - 1)]
@@ -178,7 +180,7 @@ class Featurizer:
         if any(array in formula.reads for array in in_registers) and not nest.stage.serial:  # Then it is unrolled.
             work = work._replace(loads=max(work.loads - work.stores, 0), steps=0, entries=0, tails=0)
         elif in_registers:
-            work = work._replace(stores=0, entries=0)
+            work = work._replace(stores=0, entries=0, tails=max(work.tails - work.stores / 2, 0))
         size = sum(prod(known[a].shape) * a.item_bytes for a in nest.stage.writes if not a.is_parameter)
         footprints = Footprints(nest, as_lowered(formula, tile, inner, lasts), known, self._capacities[0])
         slid = sum(home.slides for home in known.values())
@@ -243,12 +245,24 @@ class Featurizer:
             member.footprints.traffic(capacity, level, fetched) for capacity, level in zip(self._capacities, crowded)
         ]
         near, far = [[(a + b) / 2 for a, b in zip(*pair)] for pair in (misses[:2], misses[2:])]
-        share = min(max((self._parameter_bytes + member.footprints.whole) / self.target.caches[2] - 0.5, 0), 1)
+        share = min(
+            max((self._parameter_bytes + 2 * member.footprints.temporaries) / self.target.caches[2] - 0.5, 0), 1
+        )
         extents, runs = nest.computed
         work = member.work
         awkward = (work.operations * _ragged_share(nest, tile), (work.loads + work.stores) * bool(member.windows))
-        terms = [count / speedup for count in (*work, *near, *far, share * (far[0] + far[1]), share * far[2], *awkward)]
+        terms = [
+            count / speedup
+            for count in (*work, *near[:3], *far[:3], share * (far[0] + far[1]), share * far[2], *awkward)
+        ]
+        terms.append(far[3] / speedup if self.target.cores > 1 else 0)
         tasks = prod([loop.trips for loop in nest.loops[:parallel]])
+        last = len(stage.free) - 1
+        side_by_side = (
+            not nest.depth and stage.dim_of and any(stage.dim_of[k.cut.axis] == last for k in nest.loops[:parallel])
+        )
+        # Cores that write parts of the same rows take lines from each other.
+        terms.append(prod([stage.extents[axis] for axis in stage.free[:-1]]) if side_by_side else 0)
         if parallel and not nest.depth and nest.loops[0].cut.axis in stage.serial:
             terms[TERMS.index("loads")] += tasks * prod([stage.extents[axis] for axis in stage.free])
         return (

@@ -16,7 +16,7 @@ _RATE = 0.02
 _ABSOLUTE = 0.15  # The weight of a program's common error. The search only compares schedules of one program.
 _OUTLIER = 0.1  # Of the error's logarithm, beyond which its loss grows linearly.
 # Pulls towards the first prices, which hold on more machines than the one measured.
-_DECAY = {"machine": 5e-3, "first": 3e-3, "first_bias": 3e-3, "second": 3e-3, "second_bias": 1e-3}
+_DECAY = {"machine": 5e-3, "first": 4e-3, "first_bias": 4e-3, "second": 4e-3, "second_bias": 2e-3}
 
 
 class Sample(NamedTuple):

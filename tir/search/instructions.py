@@ -48,6 +48,7 @@ class Work(NamedTuple):
     stores: float = 0
     gathers: float = 0  # Elements moved one at a time.
     borders: float = 0  # Instructions in the steps that keep their guards.
+    spills: float = 0
     steps: float = 0
     entries: float = 0  # Starts of the innermost loop.
     tails: float = 0
@@ -64,7 +65,7 @@ class Work(NamedTuple):
     @property
     def slots(self) -> float:
         """A rough total, for ranking tiles."""
-        alu = self.operations + self.borders + self.guards / 8 + self.shuffles + self.stalls
+        alu = self.operations + self.spills + self.borders + self.guards / 8 + self.shuffles + self.stalls
         memory = self.loads + self.split_loads + 2 * self.stores + 2 * self.gathers
         return max(alu, memory) + min(alu, memory) / 4 + self.steps / 2 + 6 * self.entries + 24 * self.joins
 
@@ -72,7 +73,9 @@ class Work(NamedTuple):
 _NOTHING = dict.fromkeys(Work._fields, 0.0)
 
 
-def counted(formula: Formula, tile: Tile, terms: int, lasts: Mapping[Array, int | None]) -> tuple[Work, Work]:
+def counted(
+    formula: Formula, tile: Tile, terms: int, lasts: Mapping[Array, int | None], registers: int
+) -> tuple[Work, Work]:
     """What each step runs, with `terms` of a reduction unrolled, and what runs once around the loop."""
     stage, vector = formula.stage, tile.vector
     in_registers = bool(stage.serial) and vector != SCALAR and tile.vectors > 0
@@ -112,6 +115,8 @@ def counted(formula: Formula, tile: Tile, terms: int, lasts: Mapping[Array, int 
     sizes = {**dict(tile.rows), vector: tile.width or tile.lanes}
     at_borders = min(sum([2 * sizes.get(axis, 1) / stage.extents[axis] for axis in formula.guarded]), 1)
     each["borders"] = at_borders * (each["guards"] + each["loads"]) * (2 if vector in formula.guarded else 0.5)
+    if terms > 1:  # The unrolled terms' operands compete with the accumulators for registers.
+        each["spills"] = terms * max(tile.height * tile.vectors - registers // 2, 0)
     return Work(*each.values()), Work(*once.values())
 
 

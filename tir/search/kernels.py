@@ -33,6 +33,13 @@ def inner_cuts(stage: Stage, tile: Tile, extents: Extents, columns_first: bool) 
     return [*(columns + outer if columns_first else outer + columns), *terms, *rows, Cut(vector, 1)]
 
 
+def scatters(stage: Stage, tile: Tile) -> bool:
+    """Do the lanes of a reduction run down the columns of an output, whose layout is fixed?"""
+    if not stage.reorderable or stage.movable or not stage.dim_of or tile.vector == SCALAR:
+        return False
+    return 0 <= stage.dim_of[tile.vector] < max(stage.dim_of)
+
+
 def as_lowered(formula: Formula, tile: Tile, cuts: list[Cut], lasts: Mapping[Array, int | None]) -> list[Cut]:
     """Lowering takes several rows of a stencil at a time, and a square of what is read across its rows."""
     if formula.stage.serial or tile.vector == SCALAR:
@@ -158,7 +165,8 @@ class Kernels:
             steps = entries * terms / unrolled
             # The processor overlaps short reductions with each other.
             stalls = max(_IN_FLIGHT * unrolled - step.operations, 0) * min(terms / 32, 1) * steps
-            tails = entries * terms / last if terms > last else 0
+            # A tile's accumulators are set and stored while nothing else runs.
+            tails = entries * (once.stores / 2 + (terms / last if terms > last else 0))
         else:
             step, once = self._step(formula, tile, 1, lasts)
             entries, steps, stalls = sweeps, sweeps * (length / tile.factored if tile.factored else across), 0
@@ -174,5 +182,5 @@ class Kernels:
         """What each iteration of the innermost loop runs, and what runs once around it."""
         key = (formula, tile, terms, *lasts.values())
         if key not in self._steps:
-            self._steps[key] = counted(formula, tile, terms, lasts)
+            self._steps[key] = counted(formula, tile, terms, lasts, self.target.registers)
         return self._steps[key]

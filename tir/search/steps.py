@@ -15,6 +15,7 @@ from tir.schedule.schedule import Schedule
 from tir.schedule.site import all_blocks, child_blocks, find_block
 from tir.schedule.step import BlockRef, LoopRef
 from tir.search.features import Group, Layout, Placed
+from tir.search.kernels import scatters
 from tir.search.pipeline import Pipeline, Stage
 from tir.search.plans import SCALAR, Cut, Home, Loop, Nest
 
@@ -104,12 +105,20 @@ class Steps:
                 around = [*[self._loops[loop] for loop in nest.loops[: nest.depth]], *loops[:tiled]]
                 with suppress(ScheduleError), sch.all_or_nothing():  # Lowering then makes what partial sums it can.
                     self._factor(loops[-1], around)
+            elif scatters(stage, tile) and (tiled := len(loops) - len(tile.rows) - len(stage.serial) - 1):
+                self._accumulate_apart(block, loops[tiled - 1], stage.dim_of[tile.vector], len(stage.writes))
         if nest.depth and not stage.movable:
             with _blaming(stage, "place"):
                 sch.compute_with(block, self._loops[nest.loops[host]])
         self._loops = dict(zip(own, loops)) | self._loops
         if tile.vector != SCALAR and tile.vector not in stage.serial and loops[-1] not in loops[:-1]:
             self._vector_loops.append(loops[-1])
+
+    def _accumulate_apart(self, block: BlockRef, loop: LoopRef, dim: int, outputs: int) -> None:
+        """In a tile of its own with `dim` innermost, which is copied to the output in each iteration of `loop`."""
+        for number in range(outputs):
+            self.sch.reverse_compute_at(self.sch.cache_write(block, number, "local"), loop)
+            self.sch.transform_layout(block, ("write", number), lambda *at: (*at[:dim], *at[dim + 1 :], at[dim]))
 
     def _factor(self, lanes: LoopRef, around: list[LoopRef]) -> None:
         """Gives each lane its own partial results, for one tile at a time."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
 from tir.search.accesses import Array, Extents, Reach
@@ -25,6 +25,7 @@ class Traffic(NamedTuple):
     read: float = 0
     written: float = 0
     runs: float = 0
+    handed_over: float = 0  # Bytes of temporaries at the root, which another core may hold.
 
 
 def _footprint(reach: Reach, home: Home, extents: Extents) -> Footprint:
@@ -52,7 +53,7 @@ class Footprints:
         self._reaches = [reach for reach in (*nest.formula.stores, *nest.formula.loads) if reach.array in homes]
         # The arrays that other stages in the same loops may bring into the caches too.
         self.outside = list(dict.fromkeys(r.array for r in self._reaches if homes[r.array].depth < self.shared))
-        self.whole = sum(array.bytes for array in homes if not array.is_parameter and not homes[array].depth)
+        self.temporaries = sum(prod(home.shape) * a.item_bytes for a, home in homes.items() if not a.is_parameter)
         self._runs = list(nest.runs)
         self._levels = [self._level(extents) for extents in nest.extents]
         self.spaces = [self._spaces(level) for level in self._levels]
@@ -82,7 +83,7 @@ class Footprints:
         """
         paid = [array for array, depth in zip(self.outside, fetched) if depth >= crowded]
         alone = next((n for n, total in enumerate(self._totals) if n and total <= capacity), len(self._totals))
-        read = written = runs = 0.0
+        read = written = runs = handed_over = 0.0
         for number, reach in enumerate(self._reaches):
             home, is_store = self._homes[reach.array], number < self._stores
             # A temporary is read soon after it is written, before the loop's other stages push it out.
@@ -91,8 +92,10 @@ class Footprints:
                 continue
             footprint, count = self._levels[level - 1][number], self._runs[level - 1]
             runs += footprint.runs * count
+            if not home.depth and not reach.array.is_parameter:
+                handed_over += footprint.bytes * count
             if is_store:
                 written += footprint.bytes * count
             else:
                 read += footprint.bytes * count
-        return Traffic(read, written, runs)
+        return Traffic(read, written, runs, handed_over)
