@@ -234,6 +234,17 @@ def test_candidates_that_are_wrong_or_hang_or_crash(tmp_path, monkeypatch):
     assert benches(tmp_path) == []
 
 
+def test_a_build_that_is_cut_short_leaves_no_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("TIR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CC", "sh -c 'touch $TMPDIR/started; sleep 600'")
+    task = Task(str(tmp_path), product(), product(), tir.Target.host(), 1, {})
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(tuning_trials.try_baseline, task, 100)
+        wait_until(lambda: list(tmp_path.rglob("started")))
+        tuning_trials.finish(task)
+    assert [path.name for path in tmp_path.glob("*/*")] == ["timing.lock"]
+
+
 def test_a_broken_executor_leaves_autoschedules_choice(monkeypatch):
     monkeypatch.setattr(tuning, "_machine_of", lambda *_: tir.Target.host())
     with ProcessPoolExecutor(1, get_context("spawn")) as pool, pytest.warns(UserWarning, match="lost a trial"):

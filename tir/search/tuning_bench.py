@@ -26,6 +26,7 @@ from tir.ir.errors import Error
 from tir.ir.stmt import Func
 from tir.testing.assertions import TOLERANCE
 
+STOP_SECONDS = 10
 _BURST_SECONDS = 0.002
 _HOPELESS = 1.3  # Times the baseline's time. Timing such a kernel stops early.
 _UNSCHEDULED_SLOWDOWN = 200
@@ -53,6 +54,9 @@ class Outcome(NamedTuple):
 class Bench:
     """Each public method is a request, and raises only `tir.Error`."""
 
+    def __init__(self) -> None:
+        self.building = threading.Lock()
+
     def prepare(self, task: Task) -> float:
         """Returns the time of the baseline's first call."""
         target, self._task = task.target, task
@@ -64,7 +68,7 @@ class Bench:
         self._outputs = {buffer.name: arguments[buffer] for buffer in outputs_of(func)}
         self._initial = {name: array.copy() for name, array in self._outputs.items()}
         self._updated = self._outputs.keys() - {buffer.name for buffer in results_of(func)}
-        self._baseline = build(task.baseline, self._target)
+        self._baseline = self._build(task.baseline)
         self._expected = {name: array.copy() for name, array in self._result(self._baseline).items()}
         return self._burst(self._baseline)
 
@@ -72,10 +76,10 @@ class Bench:
         """How it differs from the unscheduled program, if there is time to run that."""
         if self._burst(self._baseline) * _UNSCHEDULED_SLOWDOWN > seconds:
             return ""
-        return self._difference(build(self._task.unscheduled, self._target))
+        return self._difference(self._build(self._task.unscheduled))
 
     def load(self, programs: Sequence[Program]) -> None:
-        self._kernels = [build(program, self._target) for program in programs]
+        self._kernels = list(map(self._build, programs))
 
     def check(self) -> list[str]:
         """How each kernel's result differs from the baseline's."""
@@ -93,6 +97,10 @@ class Bench:
         usual = [statistics.quantiles(own, n=4, method="inclusive")[0] for own in times]
         wins = [statistics.fmean(ours < theirs for ours, theirs in zip(own, times[0])) for own in times]
         return [Outcome("ok", "", usual[n], usual[n] / usual[0], wins[n]) for n in range(1, len(kernels))]
+
+    def _build(self, program: Program) -> Kernel:
+        with self.building:
+            return build(program, self._target)
 
     def _burst(self, kernel: Kernel) -> float:
         """The quickest of a few calls; the first finds the caches as another kernel left them."""
@@ -125,7 +133,7 @@ class Bench:
 
 
 def serve() -> None:
-    """Answers each pickled request on standard input. It ends with that input, whatever it is doing then."""
+    """Answers each pickled request on standard input. None or the input's end stops it, whatever it is doing."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -133,15 +141,16 @@ def serve() -> None:
 
     def listen() -> None:
         try:
-            with suppress(EOFError), open(sys.stdin.fileno(), "rb", closefd=False) as pipe:
-                while True:
-                    requests.put(pickle.load(pipe))
+            with open(sys.stdin.fileno(), "rb", closefd=False) as pipe:
+                while request := pickle.load(pipe):
+                    requests.put(request)
         finally:
-            os.kill(os.getpid(), signal.SIGINT)  # So that a build stops its compiler and clears up.
-            time.sleep(1)
-            os._exit(1)
+            if not bench.building.acquire(blocking=False):  # A build must stop its compiler and clear up.
+                signal.pthread_kill(main_thread, signal.SIGINT)
+                bench.building.acquire(timeout=STOP_SECONDS)
+            os._exit(0)
 
-    bench = Bench()
+    bench, main_thread = Bench(), threading.get_ident()
     with suppress(KeyboardInterrupt):
         threading.Thread(target=listen, daemon=True).start()
         while True:

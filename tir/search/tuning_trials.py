@@ -20,7 +20,7 @@ from tir.codegen.cache import Cache
 from tir.codegen.program import Program
 from tir.codegen.target import Target
 from tir.ir.errors import BuildError, Error
-from tir.search.tuning_bench import Outcome, Task
+from tir.search.tuning_bench import STOP_SECONDS, Outcome, Task
 
 BUILD_SECONDS = 60.0
 HANG_SECONDS = 2.0  # A kernel gets this long, and `_HANG_FACTOR` times as long as the baseline takes.
@@ -76,9 +76,12 @@ class _Process:
         return f"{cause}\n{self._errors.read()[-2000:].decode(errors='replace')}".strip()
 
     def stop(self) -> int:
-        self._child.send_signal(signal.SIGINT)
+        assert self._child.stdin
+        with suppress(OSError, ValueError):  # It has ended already.
+            self._child.stdin.write(pickle.dumps(None))
+            self._child.stdin.flush()
         with suppress(subprocess.TimeoutExpired):
-            self._child.wait(0.3)
+            self._child.wait(STOP_SECONDS)
         self._child.kill()
         return self._child.wait()
 
