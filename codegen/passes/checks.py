@@ -11,7 +11,7 @@ from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.expr import TRUE, Buffer, Expr, Load
 from tir.ir.stmt import Allocate, Block, Body, Check, For, Func, Stmt, Store, cached_fact, loop_var
-from tir.ir.visit import loads_in, map_bodies, transform, walk
+from tir.ir.visit import child_facts, loads_in, map_bodies, transform
 
 _OUT_OF_BOUNDS = "is out of bounds"
 
@@ -43,9 +43,14 @@ def insert_checks(func: Func, target: Target) -> Func:
 
 
 @cached_fact
+@cached_fact
+def _has_checks(stmt: Stmt) -> bool:
+    return is_bounds_check(stmt) or any(child_facts(_has_checks, stmt))
+
+
 def without_checks(func: Func) -> Func:
     """After a failed check the results do not count, so proofs about temporaries may take each check to pass."""
-    if not any(map(is_bounds_check, walk(func.root))):
+    if not _has_checks(func.root):
         return func
     return with_body(func, transform(func.root.body, lambda stmt: () if is_bounds_check(stmt) else None))
 

@@ -13,12 +13,13 @@ from tir.analysis.sources import self_contained
 from tir.analysis.windows import greatest
 from tir.codegen.passes.checks import without_checks
 from tir.codegen.passes.nests import full_extent
+from tir.codegen.passes.rebuild import relocated
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.expr import ZERO, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import Linear, at_least_zero, constant, linear
 from tir.ir.stmt import Allocate, Block, For, Func, Stmt, Store
-from tir.ir.visit import allocated_buffers, children, loads_in, map_own_exprs, own_exprs, rewrite, transform, walk
+from tir.ir.visit import allocated_buffers, children, loads_in, own_exprs, transform, walk
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,12 @@ def compact_buffers(func: Func, target: Target) -> Func:
     for plan in plans.values():
         homes.setdefault(plan.loop, []).append(Allocate(plan.buffer))
 
-    def load(expr: Expr) -> Expr | None:
-        plan = plans.get(expr.buffer) if isinstance(expr, Load) else None
-        return Load(plan.buffer, plan.indices(expr.args)) if plan else None
+    def place(buffer: Buffer, indices: tuple[Expr, ...]) -> Load | None:
+        plan = plans.get(buffer)
+        return Load(plan.buffer, plan.indices(indices)) if plan else None
 
     def rule(stmt: Stmt) -> Stmt:
-        stmt = map_own_exprs(stmt, lambda expr: rewrite(expr, load, lambda e: e.has_load) if expr.has_load else expr)
-        if isinstance(stmt, Store) and (plan := plans.get(stmt.buffer)):
-            return Store(plan.buffer, plan.indices(stmt.indices), stmt.value)
+        stmt = relocated(stmt, place)
         if isinstance(stmt, For) and stmt.var in homes:
             return replace(stmt, body=(*homes[stmt.var], *stmt.body))
         if isinstance(stmt, Block):

@@ -139,7 +139,7 @@ def _undeclared(func: Func, buffer: Buffer) -> Func:
             return replace(stmt, allocs=tuple(other for other in stmt.allocs if other is not buffer))
         return () if isinstance(stmt, Allocate) and stmt.buffer is buffer else None
 
-    return replace(func, root=cast(Block, transform((func.root,), rule)[0]))
+    return replace(func, root=cast(Block, transform((func.root,), rule, lambda s: buffer in allocated_buffers(s))[0]))
 
 
 def _cycle(window: Window, group: list[Access], dim: int, depths: range, extent: Expr) -> int | None:

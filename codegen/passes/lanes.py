@@ -22,7 +22,7 @@ from tir.codegen.passes.nests import (
     weight,
 )
 from tir.codegen.passes.partial_sums import has_partial_sums, with_partial_sums
-from tir.codegen.passes.rebuild import Rebuilder, holding, strip_mined
+from tir.codegen.passes.rebuild import Rebuilder, holding, relocated, strip_mined
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import INDEX, INT64
@@ -34,7 +34,6 @@ from tir.ir.visit import (
     free_vars,
     map_bodies,
     own_exprs,
-    redirect,
     substitute_in,
     transform,
 )
@@ -166,12 +165,14 @@ def _loops_in(body: Body) -> list[For]:
 def _with_own_copies(loop: For) -> Body:
     """The body, with each temporary given one more dimension, for the lanes, and allocated at the front."""
     body = _lets_as_buffers(loop.body)
-    allocations = []
-    for old in [buffer for stmt in body for buffer in allocated_buffers(stmt)]:
-        new = replace(old, dims=(*old.dims, Const(loop.extent.hi)), alignments=())
-        body = redirect(body, old, new, lambda indices: (*indices, loop.var))
-        allocations.append(Allocate(new))
-    return (*allocations, *transform(body, lambda stmt: () if isinstance(stmt, Allocate) else None))
+    temporaries = [buffer for stmt in body for buffer in allocated_buffers(stmt)]
+    wider = {old: replace(old, dims=(*old.dims, Const(loop.extent.hi)), alignments=()) for old in temporaries}
+
+    def own_lane(buffer: Buffer, indices: tuple[Expr, ...]) -> Load | None:
+        return Load(wider[buffer], (*indices, loop.var)) if buffer in wider else None
+
+    body = transform(body, lambda stmt: () if isinstance(stmt, Allocate) else relocated(stmt, own_lane))
+    return (*map(Allocate, wider.values()), *body)
 
 
 def _lets_as_buffers(body: Body) -> Body:

@@ -19,11 +19,13 @@ from tir.ir import build
 from tir.ir.dtype import INDEX
 from tir.ir.expr import ZERO, Buffer, Expr, Op, Var
 from tir.ir.index import Linear, at_least_zero, linear, simplify, slack
-from tir.ir.stmt import Block, BlockId, Body, For, Func, If, LoopKind, Stmt, Store, loop_var
+from tir.ir.stmt import Block, BlockId, Body, For, Func, If, LoopKind, Stmt, Store, cached_fact, loop_var
 from tir.ir.visit import (
     allocated_buffers,
+    child_facts,
     children,
     free_vars,
+    holders,
     map_bodies,
     map_exprs,
     map_own_exprs,
@@ -36,12 +38,23 @@ from tir.ir.visit import (
 )
 
 
+@cached_fact
+def _loop_vars(stmt: Stmt) -> frozenset[Var]:
+    return frozenset([stmt.var] if isinstance(stmt, For) else []).union(*child_facts(_loop_vars, stmt))
+
+
 def find_loop(func: Func, var: Var) -> For:
-    return next(stmt for stmt in walk(func.root) if isinstance(stmt, For) and stmt.var is var)
+    stmt: Stmt = func.root
+    while not (isinstance(stmt, For) and stmt.var is var):
+        stmt = children(stmt)[holders(_loop_vars, var, stmt)[0]]
+    return stmt
 
 
 def with_loop(func: Func, var: Var, new: Body) -> Func:
-    return with_body(func, transform(func.root.body, lambda s: new if isinstance(s, For) and s.var is var else None))
+    def rule(stmt: Stmt) -> Body | None:
+        return new if isinstance(stmt, For) and stmt.var is var else None
+
+    return with_body(func, transform(func.root.body, rule, lambda stmt: var in _loop_vars(stmt)))
 
 
 def _shapes_a_buffer(loop: For) -> bool:
@@ -149,7 +162,9 @@ def _with_predicate(func: Func, write: Access, parts: list[Expr]) -> Func:
             return replace(stmt, predicate=build.all_of([*map(simplify, parts), *build.conjuncts(stmt.predicate)]))
         return None
 
-    return with_body(func, transform(func.root.body, rule)) if parts else func
+    return (
+        with_body(func, transform(func.root.body, rule, lambda s: write.buffer in stored_buffers(s))) if parts else func
+    )
 
 
 def _with_shorter_loop(

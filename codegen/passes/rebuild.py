@@ -12,7 +12,7 @@ from tir.ir.dtype import INDEX
 from tir.ir.expr import COMPARISONS, FALSE, ONE, TRUE, ZERO, Apply, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import Linear, at_least_zero, linear, simplify, slack, weighted_sum
 from tir.ir.stmt import Allocate, Body, Check, For, If, Let, LoopKind, Stmt, Store
-from tir.ir.visit import loaded_buffers, map_exprs, postorder, rewrite, stored_buffers
+from tir.ir.visit import loaded_buffers, map_exprs, map_own_exprs, postorder, rewrite, stored_buffers
 
 _RECURSION_DEPTH = 40
 _MAX_INLINED_NODES = 500
@@ -123,6 +123,18 @@ def counter(name: str, start: Expr, extent: Expr) -> Var:
 def over(loop: For, start: Linear, extent: Linear, assumed: Mapping[Expr, Expr] | None = None) -> Body:
     """A copy of `loop` that runs over another range."""
     return Rebuilder(assumed=assumed).loop(loop, start.expr, extent.expr)
+
+
+def relocated(stmt: Stmt, place: Callable[[Buffer, tuple[Expr, ...]], Load | None]) -> Stmt:
+    """With each of its own accesses moved to the element that `place` gives, if it gives one."""
+
+    def load(expr: Expr) -> Expr | None:
+        return place(expr.buffer, expr.args) if isinstance(expr, Load) else None
+
+    stmt = map_own_exprs(stmt, lambda expr: rewrite(expr, load, lambda e: e.has_load) if expr.has_load else expr)
+    if isinstance(stmt, Store) and (at := place(stmt.buffer, stmt.indices)):
+        return Store(at.buffer, at.indices, stmt.value)
+    return stmt
 
 
 def with_replaced(body: Body, old: Load, new: Expr) -> Body:

@@ -19,14 +19,14 @@ from tir.codegen.passes.nests import (
     on_loops,
     place,
 )
-from tir.codegen.passes.rebuild import Rebuilder, both, counter, decided, guarded, over, tightened, with_replaced
+from tir.codegen.passes.rebuild import Rebuilder, both, counter, decided, guarded, over, tightened
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import INDEX, INT32, dtype_of
 from tir.ir.expr import COMPARISONS, FALSE, TRUE, ZERO, Apply, Const, Expr, Load, Op, Var
 from tir.ir.index import Linear, at_least_zero, constant, linear, slack
 from tir.ir.stmt import Body, For, If, Let, LoopKind, Stmt, Store
-from tir.ir.visit import loaded_buffers, map_bodies, own_exprs, postorder, stored_buffers, walk
+from tir.ir.visit import loaded_buffers, map_bodies, map_exprs, own_exprs, postorder, rewrite, stored_buffers, walk
 
 _NARROWEST_REGISTER = 16  # Bytes.
 _RECURSION_DEPTH = 40
@@ -62,20 +62,21 @@ def _is_straight(loop: For) -> bool:
 def _forwarded(body: Body) -> Body:
     """A value that is stored and then loaded gets a name. A load cannot take its lanes from a masked store."""
     last_store = {buffer: number for number, stmt in enumerate(body) for buffer in stored_buffers(stmt)}
-    readers: dict[Load, list[int]] = {}
+    last_load = {load: number for number, stmt in enumerate(body) for load in loads(stmt)}
+    names: dict[Expr, Var] = {}
+    result: list[Stmt] = []
     for number, stmt in enumerate(body):
-        for load in loads(stmt):
-            readers.setdefault(load, []).append(number)
-    pending, result = list(body), list[Stmt]()
-    for number, stmt in enumerate(pending):
-        if isinstance(stmt, Store) and stmt.value.args and last_store[stmt.buffer] == number:
-            later = [reader for reader in readers.get(place(stmt), ()) if reader > number]
-            if later and not any(index.has_load for index in stmt.indices):
-                var = Var(stmt.buffer.name.lower(), stmt.value.dtype)
-                for reader in later:
-                    (pending[reader],) = with_replaced((pending[reader],), place(stmt), var)
-                result.append(Let(var, stmt.value))
-                stmt = replace(stmt, value=var)
+        if not names.keys().isdisjoint(loads(stmt)):
+            (stmt,) = map_exprs((stmt,), lambda expr: rewrite(expr, names.get, lambda e: e.has_load))
+        if (
+            isinstance(stmt, Store)
+            and last_store[stmt.buffer] == number < last_load.get(place(stmt), 0)
+            and stmt.value.args
+            and not any(index.has_load for index in stmt.indices)
+        ):
+            var = names[place(stmt)] = Var(stmt.buffer.name.lower(), stmt.value.dtype)
+            result.append(Let(var, stmt.value))
+            stmt = replace(stmt, value=var)
         result.append(stmt)
     return tuple(result)
 

@@ -177,11 +177,19 @@ def map_own_exprs(stmt: S, change: Callable[[Expr], Expr]) -> S:
     return replace(stmt, condition=new[0])
 
 
-def transform(body: Body, rule: Callable[[Stmt], Stmt | Body | None]) -> Body:
-    """Rebuilds from the inside out. `rule` gives a statement's replacement, several, `()` to drop it, or None."""
+def transform(
+    body: Body, rule: Callable[[Stmt], Stmt | Body | None], enter: Callable[[Stmt], object] | None = None
+) -> Body:
+    """Rebuilds from the inside out. `rule` gives a statement's replacement, several, `()` to drop it, or None.
+
+    A statement that `enter` rejects stays as it is, with all that it holds.
+    """
     result: list[Stmt] = []
     for stmt in body:
-        rebuilt = map_bodies(stmt, lambda inner: transform(inner, rule))
+        if enter and not enter(stmt):
+            result.append(stmt)
+            continue
+        rebuilt = map_bodies(stmt, lambda inner: transform(inner, rule, enter))
         new = rule(rebuilt)
         result += new if isinstance(new, tuple) else (new or rebuilt,)
     return tuple(result)
@@ -223,7 +231,7 @@ def redirect(
                 return replace(stmt, reads=reads, writes=writes)
         return stmt
 
-    return tuple(transform((stmt,), rule)[0] if old in used_buffers(stmt) else stmt for stmt in body)
+    return transform(body, rule, lambda stmt: old in used_buffers(stmt))
 
 
 def clone(body: Body, values: Mapping[Var, Expr] | None = None) -> Body:
@@ -274,7 +282,7 @@ def reallocate(
             return replace(stmt, allocs=tuple(new if b is old else b for b in stmt.allocs))
         return Allocate(new) if isinstance(stmt, Allocate) and stmt.buffer is old else None
 
-    return transform(redirect(body, old, new, new_indices), rule)
+    return transform(redirect(body, old, new, new_indices), rule, lambda stmt: old in allocated_buffers(stmt))
 
 
 def _merged(groups: Iterable[Iterable[Buffer]]) -> dict[Buffer, None]:

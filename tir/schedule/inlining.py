@@ -131,7 +131,7 @@ def _compute_inline(site: Site[Block]) -> Func:
         after = _adopting_axes(find_block(after, users[0].block.id), axes_at(users[0].node))
     for number in holders(loaded_buffers, buffer, after.root):
         top = site_at(after, [number])
-        after = top.replaced(*transform((top.node,), rule))
+        after = top.replaced(*transform((top.node,), rule, lambda stmt: buffer in loaded_buffers(stmt)))
     after = without_allocation(after, buffer)
     for source in inputs(block):
         if sources and max(holders(stored_buffers, source, func.root), default=-1) >= sources[0].position[0]:

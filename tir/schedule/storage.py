@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tir.analysis.accesses import accesses
-from tir.analysis.levels import compute_depth, level_holds
+from tir.analysis.levels import compute_depth, level_holds, stored_blocks
 from tir.analysis.stages import outputs
 from tir.analysis.windows import repeats
 from tir.ir.errors import ScheduleError
@@ -14,7 +14,7 @@ from tir.ir.stmt import Block, Func, Storage
 from tir.ir.visit import stored_buffers
 from tir.schedule.buffers import buffer_at
 from tir.schedule.refusal import require
-from tir.schedule.site import Site, all_blocks, describe, find_block, find_loop
+from tir.schedule.site import Site, describe, find_block, find_loop
 from tir.schedule.step import BlockRef, LoopRef
 
 
@@ -56,8 +56,8 @@ def _marked(site: Site[Block], storage: Storage, action: str) -> Func:
     if not site.ancestors or not made:
         raise ScheduleError(f"cannot {action}: it is not a stage that writes a buffer")
     func = site.replaced(replace(block, storage=storage))
-    for other in all_blocks(func):
-        if other.storage and other.id is not block.id and any(buffer in stored_buffers(other) for buffer in made):
+    for other in stored_blocks(func.root):
+        if not stored_buffers(other).keys().isdisjoint(made) and other.id is not block.id:
             place = find_block(func, other.id)
             func = place.replaced(replace(place.node, storage=None))
     require(level_holds(func, find_block(func, block.id).node), action)
