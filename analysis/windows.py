@@ -11,16 +11,17 @@ from tir.analysis.answers import PROVED, Answer
 from tir.analysis.bounds import holds, lower_bound, upper_bound
 from tir.analysis.instances import Pair
 from tir.analysis.regions import Interval
-from tir.analysis.solver import find_model, value_in
-from tir.analysis.sources import includes
+from tir.analysis.solver import Model, find_model, value_in
+from tir.analysis.sources import includes, touches
 from tir.ir import build
 from tir.ir.dtype import INDEX
-from tir.ir.expr import Apply, Expr, Op, Var
+from tir.ir.expr import TRUE, Apply, Const, Expr, Op, Var
 from tir.ir.index import Linear, at_least_zero, digit_of, linear, simplify, slack
 from tir.ir.stmt import For
 from tir.ir.visit import postorder, rewrite, substitute
 
 _EAGER_GUESSES = 2
+_MIDWAY_OF_A_SIZE = 4  # Twice this for a size, which starts at 1, so that its loops reach their midway.
 
 
 def stepped(form: Linear, var: Var, steps: int) -> Linear:
@@ -44,7 +45,24 @@ def earlier(access: Access, depth: int, distance: int) -> Access:
 
 def repeats(write: Access, depth: int, distance: int = 1) -> bool:
     """May iterations of the loop at `depth` that are `distance` apart write one element?"""
-    return find_model(Pair(write, earlier(write, depth, distance), depth + 1).conditions) is not PROVED
+    before = earlier(write, depth, distance)
+    if not write.data:
+        again = [*write.guards, touches(before, depth + 1, write.indices)]
+        inner = Linear(dict.fromkeys(write.varying(depth + 1), 1))
+        if any(_example(again, corner) is not None for corner in (-inner, inner)):
+            return True
+    return find_model(Pair(write, before, depth + 1).conditions) is not PROVED
+
+
+def _example(conditions: Sequence[Expr], towards: Linear, *shown: Linear) -> Model | None:
+    """Tries one point before z3 is asked: the variables of `towards` at their far ends, and the others midway."""
+    variables = frozenset[Var]().union(*[each.vars for each in (*conditions, *shown)])
+    if any(var.dtype is not INDEX for var in variables):
+        return None
+    model = {var: min((var.lo + var.hi + 1) // 2, var.lo + _MIDWAY_OF_A_SIZE * (1 + (var.lo > 0))) for var in variables}
+    model |= {var: var.hi if towards.terms[var] > 0 else var.lo for var in variables if var in towards.terms}
+    values = {var: Const(value) for var, value in model.items()}
+    return model if all(simplify(substitute(condition, values)) is TRUE for condition in conditions) else None
 
 
 def periods(write: Access, depth: int) -> list[int]:
@@ -141,8 +159,15 @@ def direction(interval: Interval, var: Var, given: Sequence[Expr]) -> int:
     return 0
 
 
-def greatest(form: Linear, given: Sequence[Expr], least: int, limit: int) -> int | None:
-    """A proved upper bound on `form` from `least` to `limit`: the smallest, unless z3 gives up on that."""
+def greatest(form: Linear, given: Sequence[Expr], least: int, limit: int, towards: Linear | None = None) -> int | None:
+    """A proved upper bound on `form` from `least` to `limit`: the smallest, unless z3 gives up on that.
+
+    `towards` says in which corner the greatest value is likely to be, if `form` itself does not.
+    """
+    if form.hi > least and (example := _example(given, towards or form, form)) is not None:
+        least = max(least, value_in(example, form))
+    if least > limit:
+        return None
     if form.hi <= least:
         return least
     bound, guesses = form.hi if form.hi <= limit else None, 0
@@ -184,7 +209,8 @@ def live_span(group: Sequence[Access], dim: int, loops: range, sign: int, limit:
                 in_time = build.le(pair.copies[order[0]], order[0])
             lead = (write.indices[dim].substitute(pair.copies) - access.indices[dim]) * sign
             if most is not None:
-                most = greatest(lead, [*pair.conditions, in_time], most, limit - 1)
+                at_once = lead.substitute({pair.copies[var]: var for var in order})
+                most = greatest(lead, [*pair.conditions, in_time], most, limit - 1, at_once)
     return None if most is None else most + 1
 
 
