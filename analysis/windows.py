@@ -56,7 +56,7 @@ def repeats(write: Access, depth: int, distance: int = 1) -> bool:
 
 def _example(conditions: Sequence[Expr], towards: Linear, *shown: Linear) -> Model | None:
     """Tries one point before z3 is asked: the variables of `towards` at their far ends, and the others midway."""
-    variables = frozenset[Var]().union(*[each.vars for each in (*conditions, *shown)])
+    variables = frozenset[Var]().union(*[each.vars for each in conditions], *[form.vars for form in shown])
     if any(var.dtype is not INDEX for var in variables):
         return None
     model = {var: min((var.lo + var.hi + 1) // 2, var.lo + _MIDWAY_OF_A_SIZE * (1 + (var.lo > 0))) for var in variables}
