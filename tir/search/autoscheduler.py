@@ -29,7 +29,7 @@ from tir.search.plans import Nest, Plan
 from tir.search.steps import Refused, Steps
 
 _log = logging.getLogger(__name__)
-_DESCENTS = 3
+_DESCENTS = 24  # Starting points, times the stages.
 _LONG_PIPELINE = 16  # Stages. The default effort for each stage falls beyond it.
 _MOST_REFUSALS = 12
 
@@ -134,15 +134,16 @@ class Search:
                 return states
             rounds = 2 if self._is_long else 4
             starts = {structural_hash(state.layout, 1): state for state in reversed(states)}
-            firsts = sorted(starts.values(), key=lambda state: state.cost)[: 1 if self._is_long else _DESCENTS]
-            return sorted([beam.descend(state, rounds) for state in firsts], key=lambda state: state.cost)
+            firsts = sorted(starts.values(), key=lambda state: state.cost)[: max(_DESCENTS // max(len(self._pipeline.stages), 4), 1)]
+            hopeful = [state for state in firsts if state.cost < 2 * firsts[0].cost]
+            return sorted([beam.descend(state, rounds) for state in hopeful or firsts], key=lambda state: state.cost)
 
     def _ranked(self) -> list[State]:
         """The best of each structure comes before the second best of any that is not far cheaper."""
         seen: dict[object, int] = {}
         ranked = []
         for state in sorted(self._costs.finished.values(), key=lambda state: state.cost):
-            structure = structural_hash(state.layout, 1)
+            structure = structural_hash(state.layout, 2)
             seen[structure] = seen.get(structure, -1) + 1
             ranked.append((state.cost * 1.1 ** min(seen[structure], 50), state))
         return [state for _, state in sorted(ranked, key=lambda pair: pair[0])]

@@ -75,12 +75,14 @@ def structural_hash(layout: Layout, depth: int, count: int | None = None) -> tup
     """What the first `count` decisions have in common with similar ones. A greater depth tells more apart."""
     parts: list[object] = []
     for nest in layout.nests[:count]:
-        if nest is None or depth < 0:
+        # Copies would crowd out the other vector axes, which look dearer until every copy is paid for.
+        if nest is None or (nest.stage.copies and depth < 2):
             parts.append(None)
             continue
         own = nest.loops[nest.depth :]
+        lanes = nest.decision.vector if nest.stage.serial else None
         shape = (nest.depth, nest.window is None, nest.decision.vector, *[loop.cut.axis for loop in own])
-        parts.append((nest.depth > 0, shape, own, nest.decision)[: depth + 1])
+        parts.append((nest.depth > 0, lanes, shape, own, nest.decision)[: depth + 1])
     return tuple(parts)
 
 
@@ -123,8 +125,8 @@ class Beam:
             plans: list[Plan] = []
             for rank, state in enumerate(beam):
                 # New tilings are many, so only the best state of each kind tries them.
-                kind = (structural_hash(state.layout, 0), *[decision.vector for decision in state.plan])
-                retile = not late and kind not in retiled and len(retiled) * 3 <= self.size
+                kind = structural_hash(state.layout, 1)
+                retile = not late and kind not in retiled and len(retiled) * 2 <= self.size - 1
                 retiled.add(kind)
                 plans += self.moves.children(state.layout, retile)
                 if rank and self.is_late:
@@ -146,7 +148,7 @@ class Beam:
     def _diverse(self, children: list[State], number: int, blessed: set[object] | None) -> list[State]:
         """The n-th state of one structure counts as n times as costly, and more if the last pass did not like it."""
         seen, ranked = Counter[object](), []
-        for child in children[: 16 * self.size]:
+        for child in children:
             structure = structural_hash(child.layout, number + 1)
             seen[structure] += 1
             unblessed = blessed is not None and structural_hash(child.layout, number - 1) not in blessed

@@ -231,7 +231,7 @@ class Moves:
             unit = self._featurizer.kernels.lanes(nest.formula)
             sizes = {unit * count for count in _VECTOR_COUNTS}
         else:
-            unit = 6 if extent > 100 else 1
+            unit = 6 if extent > 100 and axis not in nest.stage.serial else 1
             sizes = {*_ROW_SIZES, *[size for size in range(5, 30) if extent % size == 0]}
         if self._cores > 1 and extent == nest.stage.extents[axis]:
             sizes.add(self._share(nest.stage.extents, axis, unit).size)
