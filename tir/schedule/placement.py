@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tir.analysis.accesses import Access, accesses, accesses_at, reads, writes
+from tir.analysis.accesses import Access, Context, accesses, accesses_at, reads, writes
 from tir.analysis.answers import PROVED, all_proved
 from tir.analysis.bounds import holds
 from tir.analysis.sources import covered, includes, self_contained, touches
@@ -24,10 +24,10 @@ from tir.analysis.stages import (
 )
 from tir.ir import build
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import Buffer
+from tir.ir.expr import Buffer, Expr
 from tir.ir.index import linear, simplify
 from tir.ir.stmt import Block, For, Func, Let, Stmt
-from tir.ir.visit import children, holders, loaded_buffers, stored_buffers
+from tir.ir.visit import children, free_vars, holders, loaded_buffers, stored_buffers
 from tir.schedule.domains import consuming_domain, nest_over, own_top, producing_domain
 from tir.schedule.edits import require_room
 from tir.schedule.inlining import compute_inline, reverse_compute_inline
@@ -108,21 +108,37 @@ def reverse_compute_at(
     old = instances(node, site.context)
     if includes(old, instances(move.new.node, move.new.context), move.depth) is not PROVED:
         move = move.skipping_as_before(action)
+    pure = stage_of(node).pure is PROVED
     for buffer in inputs(node):
-        move.require_same_neighbours(buffer, action, lambda access: access.is_write)
+        move.require_same_neighbours(buffer, action, lambda access: access.is_write, last_round_only=pure)
     for buffer in outputs(node):
         move.require_same_neighbours(buffer, action, lambda access: True)
     new = instances(move.new.node, move.new.context)
     require(includes(new, old, move.depth), action)
     for place, points in ((site, old), (move.new, new)):
         # A pure point may be computed again, as long as it is computed whole each time.
-        pure = stage_of(node).pure is PROVED
         if not pure or (
             serial_axes(node) and runs_whole_points(place.node, place.context, own_top(place).depth) is not PROVED
         ):
             require(runs_once(points, move.depth), action)
             require(terms_in_order(place.node, place.context, move.depth), action)
     return move.new.func, None
+
+
+def _last_round(site: Site[Block], depth: int) -> list[Expr]:
+    """That the loops which only repeat a pure block are at their end. What it computed before is overwritten."""
+    block = site.node
+    repeating = [loop for loop in site.context.loops[depth:] if loop.length != 1 and loop.var not in free_vars(block)]
+    if not repeating or any(a.data for b in loaded_buffers(block) for a in accesses_at(site.func, b, site.position)):
+        return []
+    points = instances(block, site.context)
+    return [
+        build.eq(loop.var, build.sub(loop.end, 1))
+        for loop in repeating
+        if points.context.certain
+        and not any(loop.var in index.vars for index in points.indices)
+        and {guard for guard in points.guards if loop.var in guard.vars} <= set(Context().in_loop(loop).guards)
+    ]
 
 
 def _owner(access: Access) -> str:
@@ -167,14 +183,19 @@ class _Move:
         after = self.new.replaced(replace(block, predicate=build.all_of([block.predicate, *needed])))
         return _Move(self.old, find_block(after, block.id), self.depth)
 
-    def require_same_neighbours(self, buffer: Buffer, action: str, matters: Callable[[Access], bool]) -> None:
+    def require_same_neighbours(
+        self, buffer: Buffer, action: str, matters: Callable[[Access], bool], last_round_only: bool = False
+    ) -> None:
         """`matters` picks among the accesses that stay. Of a buffer that the block only reads, only writes can."""
         written = buffer in stored_buffers(self.old.node)
 
         def side(site: Site[Block]) -> Neighbours:
             group = (accesses if written else writes)(site.func, buffer)
             others = [access for access in group if not access.inside(site.node) and matters(access)]
-            return Neighbours(site.func, accesses_at(site.func, buffer, site.position), others)
+            moved = accesses_at(site.func, buffer, site.position)
+            if last_round_only and (last := _last_round(site, self.depth)):
+                moved = [replace(access, context=access.context.assuming(*last)) for access in moved]
+            return Neighbours(site.func, moved, others)
 
         if written or self._crosses_write(buffer):
             require(keeps_neighbours(side(self.old), side(self.new), self.depth), action)

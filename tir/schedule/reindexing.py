@@ -123,7 +123,7 @@ class _Use:
             raise ScheduleError(f"cannot {action}: it must use the buffer at one place")
         if any(index.has_load for index in own[0].node.indices):
             raise ScheduleError(f"cannot {action}: an index depends on the data")
-        indices = tuple(i if isinstance(i, Var) else linear(i).without_units().expr for i in own[0].node.indices)
+        (indices,) = places
         return _Use(site, buffer, writing, indices, own, [a for a in group if a not in own], action)
 
     def axes(self, slots: Sequence[Expr]) -> list[Axis]:
