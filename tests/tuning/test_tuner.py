@@ -16,7 +16,7 @@ from support.kernels import output_of, python_process
 import tir
 from tir import te
 from tir.search import tuning, tuning_trials
-from tir.search.tuning_bench import Outcome, Task
+from tir.search.tuning_bench import Outcome, Task, _compared
 from tir.search.tuning_database import Database, Record
 from tir.search.tuning_history import digest
 
@@ -94,7 +94,7 @@ class Scripted(Executor):
         else:
             speeds = [next(self.speeds, 2.0)]
             self.tried += names
-        future.set_result((CPU, [Outcome("ok", "", speed * 1e-3, speed, float(speed < 1)) for speed in speeds]))
+        future.set_result((CPU, [Outcome("ok", "", speed * 1e-3, speed, speed < 0.98) for speed in speeds]))
         return future
 
 
@@ -123,6 +123,20 @@ def test_a_lucky_trial_does_not_displace_autoschedule(path, trials):
     assert tir.tune(product(), 100, path, Scripted([0.3, 0.5], final=[1.1, 0.99])).trace == expected
     assert tir.tune(product(), 0, path, Scripted()).trace == expected
     assert tir.tune(product(), 0).trace == expected
+
+
+@pytest.mark.parametrize(
+    ("times", "is_clear"),
+    [
+        ([0.9] * 3, True),
+        ([0.5, 0.5, 1.1], False),
+        ([0.99] * 99, False),
+        ([0.9] * 55 + [2] * 45, False),
+        ([0.9] * 65 + [2] * 35, True),
+    ],
+)
+def test_a_win_must_be_beyond_chance(times, is_clear):
+    assert _compared(times, [1] * len(times)).is_clear_win == is_clear
 
 
 def test_a_later_run_repeats_nothing_and_mutates_the_best(path, trials, monkeypatch):
@@ -203,10 +217,11 @@ def test_bad_options(options):
         tir.tune(product(), **options)
 
 
-def test_without_a_compiler(monkeypatch):
+def test_without_a_compiler(path, monkeypatch):
     monkeypatch.setenv("CC", "absent-cc")
     with pytest.raises(tir.BuildError, match="absent-cc"):
-        tir.tune(product(), 100)
+        tir.tune(product(), 100, path)
+    assert records(path) == []
 
 
 def test_candidates_that_are_wrong_or_hang_or_crash(tmp_path, monkeypatch):

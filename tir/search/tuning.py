@@ -33,9 +33,9 @@ from tir.search.tuning_history import History, digest, name_of
 from tir.search.tuning_plot import plotter
 
 _LOCAL_WORKERS, _REMOTE_WORKERS = 4, 8
-_TRIAL_SECONDS = 0.06  # Of timing.
+_TRIAL_SECONDS, _FINAL_SECONDS = 0.06, 0.7  # Of timing.
 _OPENING, _FINALISTS = 6, 4  # Candidates.
-_CLEAR_WIN, _CLEAR_SHARE = 0.98, 0.7  # A finalist must take this share of the time, and win this share of the rounds.
+_SPREADS = 0.15, 0.5  # How far a mutation may stray from what the model likes.
 _BEYOND_NOISE = 0.85  # What one trial must show, where there was no time for a final.
 _MOST_LOST = 8
 
@@ -162,7 +162,7 @@ class _Run:
                 parent, found = None, self._search.best(self._ranked)[self._ranked - 1 :]
             elif parents:
                 (parent,) = self._rng.choices(parents, [0.4**rank for rank in range(len(parents))])
-                found = self._search.mutations(parent, 1, self._rng)
+                found = self._search.mutations(parent, 1, self._rng, self._rng.choice(_SPREADS))
             else:
                 break
             if not found:
@@ -216,7 +216,7 @@ class _Run:
         if left <= 0 or not finalists or self._lost >= _MOST_LOST:
             return None
         programs = [Snapshot.of(candidate.schedule) for candidate in finalists]
-        future = self._submit(None, trials.try_out, programs, min(left, 3), left)
+        future = self._submit(None, trials.try_out, programs, _FINAL_SECONDS, left)
         if not futures.wait([future], left).done or not (result := self._result(future)):
             return None
         cpu, outcomes = result
@@ -224,13 +224,10 @@ class _Run:
             return None
         for candidate, outcome in zip(finalists, outcomes):
             self._history.add(candidate, cpu, outcome)
-        best, how = self._baseline, Outcome("ok", relative=_CLEAR_WIN)
-        for candidate, outcome in zip(finalists, outcomes):
-            if outcome.wins >= _CLEAR_SHARE and outcome.relative < how.relative:
-                best, how = candidate, outcome
-        if best is self._baseline:
-            seconds = next((each.seconds / each.relative for each in outcomes if each.relative), None)
-            how = Outcome("ok", "", seconds, seconds and 1.0)
+        seconds = next((each.seconds / each.relative for each in outcomes if each.relative), None)
+        winners = [pair for pair in zip(finalists, outcomes) if pair[1].is_clear_win]
+        unbeaten = self._baseline, Outcome("ok", "", seconds, seconds and 1.0)
+        best, how = min(winners, key=lambda pair: pair[1].relative, default=unbeaten)
         self._history.add(best, cpu, how._replace(status="won"))
         return best
 

@@ -29,6 +29,7 @@ from tir.testing.assertions import TOLERANCE
 STOP_SECONDS = 10
 _BURST_SECONDS = 0.002
 _HOPELESS = 1.3  # Times the baseline's time. Timing such a kernel stops early.
+_CLEAR_WIN, _LEAST_ROUNDS = 0.98, 3
 _UNSCHEDULED_SLOWDOWN = 200
 
 
@@ -48,7 +49,7 @@ class Outcome(NamedTuple):
     detail: str = ""
     seconds: float | None = None
     relative: float | None = None
-    wins: float = 0  # The share of the rounds in which it beat the baseline.
+    is_clear_win: bool = False
 
 
 class Bench:
@@ -85,18 +86,18 @@ class Bench:
         """How each kernel's result differs from the baseline's."""
         return [self._difference(kernel) for kernel in self._kernels]
 
-    def time(self, seconds: float) -> list[Outcome]:
-        """The kernels and the baseline take turns, so that what disturbs one disturbs all."""
-        kernels, deadline = [self._baseline, *self._kernels], time.perf_counter() + seconds
+    def time(self, seconds: float, most_seconds: float) -> list[Outcome]:
+        """The kernels and the baseline take turns, so that what disturbs one disturbs all. A winner gets longer."""
+        kernels, started = [self._baseline, *self._kernels], time.perf_counter()
         times: list[list[float]] = [[] for _ in kernels]
-        while len(times[0]) < 2 or time.perf_counter() < deadline:
+        while True:
             for kernel, own in list(zip(kernels, times))[:: -1 if len(times[0]) % 2 else 1]:
                 own.append(self._burst(kernel))
-            if len(times[0]) >= 2 and min(map(min, times[1:])) > _HOPELESS * min(times[0]):
-                break
-        usual = [statistics.quantiles(own, n=4, method="inclusive")[0] for own in times]
-        wins = [statistics.fmean(ours < theirs for ours, theirs in zip(own, times[0])) for own in times]
-        return [Outcome("ok", "", usual[n], usual[n] / usual[0], wins[n]) for n in range(1, len(kernels))]
+            outcomes = [_compared(own, times[0]) for own in times[1:]]
+            best = min(outcome.relative or math.inf for outcome in outcomes)
+            allowed = 0 if best > _HOPELESS else most_seconds if best < _CLEAR_WIN else seconds
+            if len(times[0]) >= _LEAST_ROUNDS and time.perf_counter() - started > allowed:
+                return outcomes
 
     def _build(self, program: Program) -> Kernel:
         with self.building:
@@ -130,6 +131,14 @@ class Bench:
                 where = tuple(map(int, np.unravel_index(np.argmin(same), np.shape(same))))
                 return f"{name}{list(where)} is {got[where]}, not {expected[where]}"
         return ""
+
+
+def _compared(times: Sequence[float], baseline: Sequence[float]) -> Outcome:
+    """A clear win is by a margin, and in two standard deviations more rounds than chance would give, or in all."""
+    ratios = [ours / theirs for ours, theirs in zip(times, baseline)]
+    relative, wins = statistics.median(ratios), sum(ratio < 1 for ratio in ratios)
+    is_beyond_chance = wins >= min(len(ratios) / 2 + math.sqrt(len(ratios)), len(ratios))
+    return Outcome("ok", "", statistics.median(times), relative, relative < _CLEAR_WIN and is_beyond_chance)
 
 
 def serve() -> None:

@@ -25,6 +25,7 @@ from tir.search.tuning_bench import STOP_SECONDS, Outcome, Task
 BUILD_SECONDS = 60.0
 HANG_SECONDS = 2.0  # A kernel gets this long, and `_HANG_FACTOR` times as long as the baseline takes.
 _HANG_FACTOR = 100
+_WINNERS_FACTOR = 4  # One that seems to win is timed this much longer.
 _IDLE_SECONDS, _PATIENCE_SECONDS = 5.0, 5.0
 
 
@@ -66,7 +67,7 @@ class _Process:
         except (OSError, EOFError, pickle.UnpicklingError):
             raise _Stopped("crashed", self._last_words()) from None
         if isinstance(reply, Error):
-            raise reply
+            raise _Stopped("failed", str(reply)[:2000]) from reply
         return reply
 
     def _last_words(self) -> str:
@@ -166,16 +167,14 @@ def host() -> Target:
 
 
 def try_baseline(task: Task, seconds: float) -> str:
-    """How the baseline differs from the unscheduled program. If it cannot run, nothing can be tuned: that raises."""
+    """How the baseline differs from the unscheduled program."""
     deadline = time.monotonic() + seconds
     try:
         with _processes.one_for(task) as process, machine_turn(False, deadline):
             _prepare(process, task, deadline)
             difference: str = process.ask("check_baseline", seconds / 20, limit=seconds / 4, deadline=deadline)
             return difference
-    except _Stopped as stop:
-        if stop.args[0] == "crashed":
-            raise BuildError(f"the process that runs the first candidate crashed: {stop.args[1]}") from None
+    except _Stopped:
         return ""
 
 
@@ -192,19 +191,23 @@ def try_out(
                 process.ask("load", programs, limit=BUILD_SECONDS * len(programs), deadline=deadline)
                 differences = process.ask("check", limit=limit, deadline=deadline)
             with machine_turn(True, deadline):
-                timing_seconds = min(timing_seconds, 0.7 * (deadline - time.monotonic()))
-                timed = process.ask("time", timing_seconds, limit=4 * limit + timing_seconds, deadline=deadline)
+                most = min(_WINNERS_FACTOR * timing_seconds, 0.7 * (deadline - time.monotonic()))
+                timed = process.ask("time", min(timing_seconds, most), most, limit=4 * limit + most, deadline=deadline)
         outcomes = [Outcome("wrong", problem) if problem else each for problem, each in zip(differences, timed)]
     except _Stopped as stop:
         outcomes = [Outcome(*stop.args)] * len(programs)
-    except Error as error:
-        outcomes = [Outcome("failed", str(error)[:2000])] * len(programs)
     return processor(Target.host()), outcomes
 
 
 def _prepare(process: _Process, task: Task, deadline: float) -> None:
-    if not process.baseline_seconds:
-        process.baseline_seconds = process.ask("prepare", task, limit=float("inf"), deadline=deadline)
+    """If the baseline cannot run, no candidate is to blame and nothing can be tuned: that raises."""
+    try:
+        if not process.baseline_seconds:
+            process.baseline_seconds = process.ask("prepare", task, limit=float("inf"), deadline=deadline)
+    except _Stopped as stop:
+        if stop.args[0] == "late":
+            raise
+        raise stop.__cause__ or BuildError(f"the process that runs the candidates crashed: {stop.args[1]}") from None
 
 
 def processor(machine: Target) -> str:
