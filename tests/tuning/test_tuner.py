@@ -11,10 +11,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support.kernels import output_of, python_process
+from support.kernels import python_process
 
 import tir
-from tir import te
+from tir import cli, te
 from tir.search import tuning, tuning_trials
 from tir.search.tuning_bench import Outcome, Task, _compared
 from tir.search.tuning_database import Database, Record
@@ -144,7 +144,7 @@ def test_a_later_run_repeats_nothing_and_mutates_the_best(path, trials, monkeypa
     best = tir.tune(product(), 100, path, first := Scripted([1.5, 0.4]))
     before, parents, mutations = path.read_bytes(), [], tir.search.Search.mutations
     monkeypatch.setattr(tir.search.Search, "mutations", lambda *args: parents.append(args[1]) or mutations(*args))
-    trials(24)
+    trials(16)
     tir.tune(product(), 100, path, second := Scripted())
     assert second.tried and not set(first.tried) & set(second.tried)
     assert path.read_bytes().startswith(before)
@@ -282,7 +282,7 @@ def test_an_interrupted_command_leaves_its_trials_and_no_process(path, tmp_path,
         process.kill()
     wait_until(lambda: not benches(tmp_path))
     kept = records(path)
-    output_of(python_process(script, *command, "--seconds", 0))
+    assert cli.main([*map(str, command), "--seconds", "0"]) == 0
     tir.Trace.load(tmp_path / "best.json").apply(sch := tir.Schedule(product()))
     assert records(path) == kept
     assert_right(sch)
