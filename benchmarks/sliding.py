@@ -16,7 +16,6 @@ from tir.ir.visit import allocated_buffers
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SLIDING = runpy.run_path(str(EXAMPLES / "sliding_windows.py"))["SCHEDULES"]
-in_tiles = runpy.run_path(str(EXAMPLES / "hand_schedules.py"))["in_tiles"]
 TILES = list(itertools.product((8, 32, 96), (256, 1280, 2560)))
 STAGES = {  # What is kept in a tile, last first. The other stages are inlined.
     "blur": ["blur_x"],
@@ -24,6 +23,17 @@ STAGES = {  # What is kept in a tile, last first. The other stages are inlined.
     "stencil_chain": [f"step{n}" for n in range(7, 0, -1)],
 }
 FINALISTS, ROUNDS = 2, 5
+
+
+def in_tiles(sch, rows, columns, *names):
+    y, x = sch.get_loops(sch.get_block("Y"))
+    y0, y1 = sch.split(y, [None, rows])
+    x0, x1 = sch.split(x, [None, columns])
+    sch.reorder(y0, x0, y1, x1)
+    for name in names:
+        sch.compute_at(sch.get_block(name), x0)
+    sch.parallel(y0)
+    return sch
 
 
 def tiled(func, kept, rows, columns):

@@ -145,17 +145,6 @@ def layernorm(func, target):
     return by_rows(sch, "scale", "squares", "total", "residual")
 
 
-def in_tiles(sch, rows, columns, *names):
-    y, x = sch.get_loops(sch.get_block("Y"))
-    y0, y1 = sch.split(y, [None, rows])
-    x0, x1 = sch.split(x, [None, columns])
-    sch.reorder(y0, x0, y1, x1)
-    for name in names:
-        sch.compute_at(sch.get_block(name), x0)
-    sch.parallel(y0)
-    return sch
-
-
 def in_bands(sch, rows, *names):
     band, _ = sch.split(sch.get_loops(sch.get_block("Y"))[0], [None, rows])
     for name in names:
@@ -184,7 +173,14 @@ def unsharp(func, target):
 
 
 def stencil_chain(func, target):
-    return in_tiles(tir.Schedule(func), 96, 1280, *[f"step{n}" for n in range(7, 0, -1)])
+    """All stages slide down each thread's strip, four rows at a time."""
+    sch = tir.Schedule(func)
+    strip, step, _ = sch.split(sch.get_loops(sch.get_block("Y"))[0], [target.cores, None, 4])
+    for block in [sch.get_block(f"step{n}") for n in range(7, 0, -1)]:
+        sch.compute_at(block, step)
+        sch.store_at(block, strip)
+    sch.parallel(strip)
+    return sch
 
 
 SCHEDULES = {

@@ -101,7 +101,8 @@ def _best_for_loop(loop: For, target: Target, small: bool) -> _Choice:
     elif not is_innermost(loop):
         cost *= 1.25
     if (cost < fallback.cost or (marked and is_innermost(loop))) and _can_sink(loop, loop.var) and is_independent(loop):
-        return _Choice(_vector_nest(loop, lanes), cost, settled or (marked and used * 2 >= lanes), marked)
+        nest = _vector_nest(loop, lanes)
+        return fallback if nest is None else _Choice(nest, cost, settled or (marked and used * 2 >= lanes), marked)
     return fallback
 
 
@@ -146,13 +147,15 @@ def _in_control(stmt: Stmt, names: set[Var]) -> bool:
     )
 
 
-def _vector_nest(loop: For, lanes: int) -> Body:
+def _vector_nest(loop: For, lanes: int) -> Body | None:
     vector = replace(loop, kind=LoopKind.VECTORIZED, annotations={})
     if is_innermost(loop) and not allocated_buffers(loop) and loop.kind is not LoopKind.PARALLEL:
         return (vector,)
     reduces = prod(usual_extent(inner) for inner in _loops_in(loop.body) if accumulated(inner)) > _FEW_TERMS
     several = (reduces and weight(loop) < 64) or (loop.kind is LoopKind.PARALLEL and is_innermost(loop))
     outer, inner = strip_mined(vector, lanes * (_VECTORS_IN_FLIGHT if several else 1))
+    if not _can_sink(inner, inner.var):  # The copy is tidied, which can move a guard outwards.
+        return None
     if loop.kind is LoopKind.PARALLEL:
         outer = replace(outer, kind=LoopKind.PARALLEL)
     return holding(outer, _sunk(inner, _with_own_copies(inner)))

@@ -206,8 +206,8 @@ def lanes_for(stmt: Stmt, target: Target) -> int:
     return target.vector_bytes // max(widths, default=4)
 
 
-def has_masks(loop: For, target: Target) -> bool:
-    narrowest = min((dtype.bytes for dtype in data_types(loop)), default=4)
+def has_masks(stmt: Stmt, target: Target) -> bool:
+    narrowest = min((dtype.bytes for dtype in data_types(stmt)), default=4)
     return target.is_x86 and (target.vector_bytes == 64 or (target.vector_bytes == 32 and narrowest >= 4))
 
 

@@ -28,7 +28,7 @@ from tir.ir.dtype import INDEX
 from tir.ir.expr import COMPARISONS, FALSE, TRUE, Apply, Const, Expr, Op, Var
 from tir.ir.index import Linear, at_least_zero, constant, linear
 from tir.ir.stmt import Body, For, If, Let, LoopKind, Stmt, cached_fact
-from tir.ir.visit import children, free_vars, map_bodies, own_exprs, postorder, transform
+from tir.ir.visit import children, free_vars, map_bodies, own_exprs, postorder, transform, walk
 
 _MAX_COPIES = 8  # Of any statement, from cutting off partial tiles.
 _MAX_WEIGHT = 4000  # Of the code that is copied.
@@ -227,7 +227,9 @@ def _has_test(stmt: Stmt) -> bool:
 def _is_short(loop: For, target: Target) -> bool:
     """Is it part of a tile, which is best kept whole?"""
     if loop.kind is LoopKind.VECTORIZED:
-        return usual_extent(loop) <= 4 * lanes_for(loop, target) and full_extent(loop) is not None
+        moving = any(loop.var in test.vars for stmt in walk(loop) for test in _own_tests(stmt))
+        most = (4 if moving else target.registers // 2) * lanes_for(loop, target)
+        return usual_extent(loop) <= most and full_extent(loop) is not None
     if accumulated(loop) and not is_innermost(loop):
         return True
     return usual_extent(loop) <= (32 if loop.kind is LoopKind.UNROLLED else _SHORT)

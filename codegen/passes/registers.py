@@ -250,16 +250,16 @@ def _rewritten(stretch: Body, buffer: Buffer, slots: dict[Load, _Slot], is_local
 
 
 def _redirected(body: Body, buffer: Buffer, registers: dict[Expr, Load], unmasked: set[Load]) -> Body:
-    known: dict[Expr, Expr] = dict(registers)
+    caches: dict[Expr, dict[Expr, Expr]] = {}
 
-    def expression(root: Expr) -> Expr:
+    def expression(root: Expr, kept: Expr = TRUE) -> Expr:
+        """Only the lanes in the mask `kept` matter."""
+        known = caches.setdefault(kept, dict(registers.items()))
         for expr in postorder(root, enter=lambda e: e.has_load and e not in known):
             args = tuple([known.get(arg, arg) for arg in expr.args])
             if _is_masked_load(expr) and expr.args[1] in registers:
-                is_zero = args[2] is build.const(0, expr.dtype)
-                known[expr] = (
-                    args[1] if is_zero and expr.args[1] in unmasked else build.select(args[0], args[1], args[2])
-                )
+                is_implied = expr.args[0] is kept and not kept.has_load
+                known[expr] = args[1] if is_implied else build.select(args[0], args[1], args[2])
             else:
                 known[expr] = build.with_args(expr, args)
         return known.get(root, root)
@@ -270,10 +270,12 @@ def _redirected(body: Body, buffer: Buffer, registers: dict[Expr, Load], unmaske
         mask, store = (stmt.condition, stmt.body[0]) if isinstance(stmt, If) else (TRUE, stmt)
         if isinstance(store, Store) and store.buffer is buffer and (mask is TRUE or mask.dtype.lanes > 1):
             at = Load(buffer, store.indices)
-            register, value = registers[at], expression(store.value)
+            register, value = registers[at], expression(store.value, mask)
             if at not in unmasked:
                 value = build.select(expression(mask), value, register)
             return Store(register.buffer, register.indices, value)
+        if isinstance(store, Store) and mask.dtype.lanes > 1:
+            return If(expression(mask), (map_own_exprs(store, lambda expr: expression(expr, mask)),))
         return map_bodies(map_own_exprs(stmt, expression), lambda inner: tuple(map(statement, inner)))
 
     return tuple(map(statement, body))

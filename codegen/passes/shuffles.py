@@ -5,21 +5,65 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from tir.codegen.passes.nests import is_lazy, on_loops, place, places
+from tir.codegen.passes.nests import has_masks, is_lazy, loads, on_loops, place, places
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import INDEX
-from tir.ir.expr import ONE, Apply, Const, Expr, Load, Op, Var
+from tir.ir.expr import FALSE, ONE, Apply, Const, Expr, Load, Op, Var
 from tir.ir.index import Linear, linear
 from tir.ir.stmt import Body, Let, Stmt, Store
-from tir.ir.visit import loaded_buffers, map_bodies, map_own_exprs, own_exprs, postorder, stored_buffers
+from tir.ir.visit import (
+    loaded_buffers,
+    map_bodies,
+    map_own_exprs,
+    own_exprs,
+    postorder,
+    rewrite,
+    stored_buffers,
+    transform,
+)
 
 _MOST_INTERLEAVED = 4
 
 
 @on_loops
 def use_shuffles(body: Body, target: Target) -> Body:
-    return _shuffled(body)
+    return _with_masked_runs(_shuffled(body), target)
+
+
+def _with_masked_runs(body: Body, target: Target) -> Body:
+    def rule(stmt: Stmt) -> Stmt | None:
+        if not any(map(_is_every_other, loads(stmt) if isinstance(stmt, Store | Let) else ())):
+            return None
+        return map_own_exprs(stmt, lambda e: rewrite(e, _every_other, lambda node: node.has_load))
+
+    return tuple(
+        transform((stmt,), rule)[0] if any(map(_is_every_other, loads(stmt))) and has_masks(stmt, target) else stmt
+        for stmt in body
+    )
+
+
+def _is_every_other(load: Load) -> bool:
+    if load.dtype.lanes < 4 or load.dtype.kind == "bool" or any(index.dtype.lanes > 1 for index in load.indices[:-1]):
+        return False
+    return build.is_op(load.indices[-1], Op.RAMP) and load.indices[-1].args[1] is Const(2)
+
+
+def _every_other(masked: Expr) -> Expr | None:
+    """A masked load with a stride of 2, from two masked loads of the runs that it spans."""
+    if not build.is_op(masked, Op.IF_THEN_ELSE) or masked.args[0].dtype.lanes == 1:
+        return None
+    mask, load, otherwise = masked.args
+    if not isinstance(load, Load) or not _is_every_other(load):
+        return None
+    lanes, first, runs = load.dtype.lanes, load.indices[-1].args[0], []
+    for offset in (0, lanes):
+        picks = [lanes if lane % 2 else (offset + lane) // 2 for lane in range(lanes)]
+        run = Load(load.buffer, (*load.indices[:-1], build.ramp(linear(build.add(first, offset)).expr, ONE, lanes)))
+        wanted = build.shuffle(mask, build.broadcast(FALSE, lanes), picks)
+        runs.append(build.select(wanted, run, build.const(0, load.dtype), Op.IF_THEN_ELSE))
+    value = build.shuffle(runs[0], runs[1], range(0, 2 * lanes, 2))
+    return value if otherwise is build.const(0, load.dtype) else build.select(mask, value, otherwise)
 
 
 def _is_irregular(access: Load) -> bool:

@@ -125,8 +125,9 @@ def _in_vectors(loop: For, target: Target) -> Body:
         if left.hi <= 0:
             return ()
         fewest = 1 << (left.hi - 1).bit_length()
-        # Each width of a math function is more code to compile.
-        if masks and (MASKED in loop.annotations or (extent.hi > lanes and has_math(loop))):
+        # A second width would need its own broadcasts in a tile, and its own copy of a math function.
+        alike = extent.hi > lanes and ((left.hi > 2 and extent.hi <= 4 * lanes) or has_math(loop))
+        if masks and (alike or MASKED in loop.annotations):
             return guarded(at_least_zero(left - 1), vectors(constant(1), first, lanes, left))
         if not left.terms and left.const == fewest > 1:
             return vectors(constant(1), first, fewest)

@@ -166,6 +166,18 @@ def test_a_choice_needs_no_mask_for_what_is_loaded_anyway():
     assert any(is_op(e, Op.SELECT) for e in nodes) and not any(is_op(e, Op.IF_THEN_ELSE) for e in nodes)
 
 
+@pytest.mark.parametrize("target", [WIDE, NARROW], ids=lambda target: target.name)
+def test_a_padded_strided_load_is_made_of_runs(target):
+    func = cases.padded_stride(2, 29)
+    vectors = [load.indices[-1] for load in loads(lowered(func, target).root) if load.buffer.name == "X"]
+    assert {index.args[1].lo for index in vectors} == {1}
+    if target.runs_on(tir.Target.host()):
+        arrays = arrays_for(func, {})
+        expected = results(func, arrays)
+        tir.build(func, target=target)(*arrays)
+        np.testing.assert_equal(arrays, expected)
+
+
 def test_without_masks_a_long_tail_is_one_more_vector():
     func = program({"X": (95,), "Y": (95,)}, {}, stage("Y", (95,), "X[i] + X[i]"), dtype="uint16")
     assert {store.value.dtype.lanes for store in stores(lowered(func, NARROW).root)} == {16}

@@ -1,11 +1,20 @@
 """The smallest case of each kind of fault that the fuzzers found."""
 
+import numpy as np
 import pytest
-from support.lowering_cases import TARGETS, arrays_for, as_if_large, assert_every_pass_is_right, program, stage
+from support.lowering_cases import TARGETS, arrays_for, as_if_large, assert_every_pass_is_right, program, results, stage
+
+import tir
 
 CASES = {
     "a masked tail chooses a value that its condition loads": program(
         {"X": (5,), "Y": (5,)}, {}, stage("Y", (5,), "T.if_then_else(T.float32(3) < X[i], X[i], T.float32(7))")
+    ),
+    "padding beside a temporary that is written under the same mask": program(
+        {"X": (16,), "Y": (16,)},
+        {"B": (16,)},
+        "for i in T.vectorized(16):\n    if i * i < 30:\n        B[i] = X[i] + T.float32(1)",
+        "for i in T.vectorized(16):\n    Y[i] = T.if_then_else(i * i < 30, B[i], T.float32(0))",
     ),
 }
 
@@ -15,3 +24,13 @@ CASES = {
 def test_lowering_keeps_the_answer(name, target):
     for func in (CASES[name], as_if_large(CASES[name])):
         assert_every_pass_is_right(func, target, arrays_for(func, {"h": 3, "w": 21}))
+
+
+def test_a_guard_on_the_lanes_stays_inside_their_loop():
+    nest = "for i, j in T.grid(40, 2):\n    if i < 1:\n        Y[j, i] = X[i]\n"
+    nest += "    for k in range(3):\n        T.evaluate(0)"
+    func = program({"X": (40,), "Y": (2, 40)}, {}, nest)
+    arrays = arrays_for(func, {})
+    np.testing.assert_equal(
+        results(tir.lower(func, TARGETS[0], ["choose_vector_loops"]), arrays), results(func, arrays)
+    )

@@ -101,6 +101,12 @@ def resample(h, w):
     return program({"X": (h, w), "Z": (h, f"2 * {w}"), "Y": (h, w)}, {}, stage("Y", (h, w), value))
 
 
+def padded_stride(h, w):
+    value = f"T.if_then_else(1 <= 2 * j + k and 2 * j + k < 2 * {w} and 0 < i, X[i - 1, 2 * j + k - 1], T.float32(5))"
+    update = stage("Y", (h, w, 3), f"@ + {value}", "SSR", "T.float32(0)")
+    return program({"X": (h, f"2 * {w} - 1"), "Y": (h, w)}, {}, update)
+
+
 def transpose(h, w):
     stages = stage("U", (w, h), "X[j, i]"), stage("Y", (h, w), "U[j, i] + U[0, i]")
     return program({"X": (h, w), "Y": (h, w)}, {"U": (w, h)}, *stages)
@@ -164,7 +170,7 @@ def overwriting(h, w):
 
 
 PROGRAMS = [matmul, dense, padded_conv, clamped_blur, normalize, resample, transpose, channels, branching]
-PROGRAMS += [interleave, checked_gather, scan, totals, gradients, overwriting, quantized]
+PROGRAMS += [interleave, checked_gather, scan, totals, gradients, overwriting, quantized, padded_stride]
 
 
 def arrays_for(func, sizes, seed=0):
