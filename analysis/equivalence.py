@@ -38,11 +38,12 @@ def equivalent(before: Func, after: Func) -> Answer:
     for new, old in zip(after.params, before.params):
         if isinstance(new, Scalar) and isinstance(old, Scalar):
             variables[new.var] = old.var
+    unsure = verify_program(after)
+    if unsure.doubted or not all(_is_gather(node) for nodes in unsure.checked.values() for node in nodes):
+        return Unknown("an access of the second may be out of bounds")
     try:
         if any(buffer not in func.root.allocs for func in (before, after) for buffer in verify_program(func).zeroed):
             raise OutOfReach("a temporary inside a loop may be read before it is written")
-        if not all(_is_gather(node) for nodes in verify_program(after).checked.values() for node in nodes):
-            raise OutOfReach("an access of the second may be out of bounds")
         flows = Dataflow(before, {old: old for old in before.buffers}, {}), Dataflow(after, names, variables)
         prover = _Prover(*flows)
         for new, old in names.items():
@@ -51,7 +52,7 @@ def equivalent(before: Func, after: Func) -> Answer:
                 if not prover.same(flows[0].final(old, element), flows[1].final(new, element), _within(element, old)):
                     raise OutOfReach(f"their formulas for {old.name} do not match")
     except OutOfReach as reason:
-        unrolled = not verify_program(after).checked and same_when_unrolled(before, after, names, variables)
+        unrolled = not unsure.checked and same_when_unrolled(before, after, names, variables)
         return PROVED if unrolled else Unknown(str(reason))
     return PROVED
 

@@ -19,7 +19,7 @@ from tir.ir.errors import Counterexample, ProgramError
 from tir.ir.expr import FALSE, Buffer, Expr, Load, Var
 from tir.ir.index import linear
 from tir.ir.stmt import Block, For, Func, LoopKind, Scalar, Stmt, Store, cached_fact
-from tir.ir.visit import allocated_buffers
+from tir.ir.visit import allocated_buffers, own_exprs
 
 
 @dataclass(frozen=True)
@@ -28,26 +28,29 @@ class Obligations:
 
     checked: dict[Stmt, list[Load | Store]]  # Accesses to check at run time, by the statement that holds them.
     zeroed: list[Buffer]  # Temporaries that must start as zeros.
+    doubted: dict[Stmt, Expr]  # By block, that its axes are in their domains, where z3 could not tell.
 
 
 @cached_fact
 def verify_program(func: Func) -> Obligations:
     """Raises ProgramError for an access out of bounds, a false claim, or an unwritten value that reaches an output."""
     checked: dict[Stmt, list[Load | Store]] = {}
+    doubted: dict[Stmt, Expr] = {}
     given = {param.var for param in func.params if isinstance(param, Scalar)}.difference(func.sizes)
     for stmt, context in statements(func.root, Context()):
         if isinstance(stmt, For) and stmt.kind in (LoopKind.PARALLEL, LoopKind.VECTORIZED):
             if (answer := independent(func, stmt)) is not PROVED:
                 raise ProgramError(f"loop {stmt.var.name} is marked {stmt.kind.value}, but {answer}")
         elif isinstance(stmt, Block):
-            _check_axes(stmt, context)
+            if open_claims := list(_unproved_domains(stmt, context)):
+                doubted[stmt] = build.any_of([build.negate(stmt.predicate), build.all_of(open_claims)])
             if stmt.storage and (answer := level_holds(func, stmt)) is not PROVED:
                 raise ProgramError(f"block {stmt.name} has a storage level, but {answer}")
         stores: list[tuple[Load | Store, tuple[Expr, ...]]] = [(stmt, ())] if isinstance(stmt, Store) else []
         for node, conditions in guarded_loads(stmt) + stores:
             if not _in_bounds(node, context, conditions, given) and node not in checked.setdefault(stmt, []):
                 checked[stmt].append(node)
-    return Obligations(checked, [b for b in allocated_buffers(func.root) if _may_be_unwritten(func, b)])
+    return Obligations(checked, [b for b in allocated_buffers(func.root) if _may_be_unwritten(func, b)], doubted)
 
 
 def statements(stmt: Stmt, context: Context) -> Iterator[tuple[Stmt, Context]]:
@@ -75,18 +78,20 @@ def _violation(claim: Expr, context: Context) -> Model | bool:
     return small_model(conditions, model) if isinstance(model, dict) else model is not PROVED
 
 
-def _check_axes(block: Block, outer: Context) -> None:
+def _unproved_domains(block: Block, outer: Context) -> Iterator[Expr]:
     """Index arithmetic trusts an axis to stay in its domain."""
     context = None
     for axis in block.axes:
         if axis.start.hi <= axis.binding.lo and axis.binding.hi < axis.start.lo + axis.extent.lo:
             continue
         context = context or outer.in_block(block)
-        value, start, end = map(context.resolve, (axis.var, axis.start, build.add(axis.start, axis.extent)))
+        value, start, end = map(context.resolve, (axis.var, axis.start, axis.end))
         if axis.binding.has_load and (axis.var.lo, axis.var.hi) == (INDEX.lo, INDEX.hi):
             continue
         model = _violation(build.all_of([build.le(start, value), build.lt(value, end)]), context)
-        if model is not False:
+        if model is True and not any(expr.has_load for expr in own_exprs(block)):
+            yield build.all_of([build.le(axis.start, axis.binding), build.lt(axis.binding, axis.end)])
+        elif model is not False:
             found = f"is {value_in(model, linear(value))}{_place(context, model)}," if model is not True else "may be"
             raise ProgramError(f"axis {axis.var.name} of block {block.name} {found} outside [{start!r}, {end!r})")
 

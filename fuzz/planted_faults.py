@@ -19,7 +19,11 @@ LOWERED = ["tests/lowering/test_random_schedules.py", "tests/kit/test_properties
 
 
 def primitive(name):
-    return [f"tests/kit/test_properties.py::test_each_primitive_keeps_the_answer[{name}]", *STEPS]
+    return [f"tests/kit/test_properties.py::test_each_primitive_keeps_the_answer[{name}]"]
+
+
+def reducing(name):
+    return [f"tests/kit/test_properties.py::test_steps_on_a_split_reduction_keep_the_answer[{name}]"]
 
 
 # (what goes wrong, file, right text, wrong text, tests)
@@ -29,16 +33,16 @@ FAULTS = [
     ("accesses that just touch count as apart", "analysis/dependences.py",
      "x.hi < y.lo or y.hi < x.lo", "x.hi <= y.lo or y.hi <= x.lo", STEPS),
     ("any reduction's terms may be reordered", "analysis/dependences.py",
-     "return updates_commute(block) is PROVED", "return True", primitive("reorder")),
+     "return updates_commute(block) is PROVED", "return True", reducing("reorder")),
     ("a parameter may be private to a loop", "analysis/sources.py",
      "if buffer in func.params or not group or", "if not group or", STEPS),
     ("a write is taken to reach one element further", "analysis/sources.py",
      "at_least_zero(-offset + moving.hi)", "at_least_zero(-offset + moving.hi + 1)", STEPS),
     ("any init may be counted again in each partial result", "analysis/algebra.py",
-     'return Unknown("its init is not the identity of its update")', "return PROVED", primitive("rfactor")),
+     'return Unknown("its init is not the identity of its update")', "return PROVED", reducing("rfactor")),
     ("a cache starts empty under a block that reads it", "tir/schedule/caches.py",
      "covered(read, own, depth) for read in wanted", "covered(read, own, depth) for read in wanted[:0]",
-     primitive("cache_write")),
+     reducing("cache_write")),
     ("a layout may give two elements one slot", "tir/schedule/layout.py",
      "require(runs_once(slots, 0),", "require(runs_once(slots, len(old.dims)),", primitive("transform_layout")),
     ("marks are not proved again after later steps", "tir/schedule/state.py",

@@ -22,13 +22,15 @@ def is_bounds_check(stmt: Stmt) -> bool:
 
 def insert_checks(func: Func, target: Target) -> Func:
     obligations = verify_program(func)
-    if not obligations.checked and not obligations.zeroed:
+    if not (obligations.checked or obligations.zeroed or obligations.doubted):
         return func
 
     def protected(body: Body) -> Body:
         result: list[Stmt] = []
         for stmt in body:
             result += _checks(stmt, obligations.checked.get(stmt, []))
+            if isinstance(stmt, Block) and stmt in obligations.doubted:
+                result.append(Check(obligations.doubted[stmt], f"an axis of {stmt.name} {_OUT_OF_BOUNDS}"))
             stmt = map_bodies(stmt, protected)
             if isinstance(stmt, Block) and (fills := [_zero_fill(b) for b in stmt.allocs if b in obligations.zeroed]):
                 stmt = _starting_with(stmt, tuple(fills))
@@ -42,7 +44,6 @@ def insert_checks(func: Func, target: Target) -> Func:
     return replace(func, root=root)
 
 
-@cached_fact
 @cached_fact
 def _has_checks(stmt: Stmt) -> bool:
     return is_bounds_check(stmt) or any(child_facts(_has_checks, stmt))

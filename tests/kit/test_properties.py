@@ -39,6 +39,16 @@ def test_lowering_keeps_the_answer(first):
         tir.testing.assert_same_answer(sch.original, lowered, random_arguments(sch.original, rng))
 
 
+@pytest.mark.parametrize("last", ["reorder", "rfactor", "cache_write"])
+def test_steps_on_a_split_reduction_keep_the_answer(last):
+    """Few programs have an update that minds its order, or an init that is no identity."""
+    for seed in range(150):
+        rng = random.Random(f"{last} {seed}")
+        sch = tir.Schedule(random_program(rng, ["reduction"], ["int32"]))
+        if len(random_schedule(sch, rng, 1, [last])) + len(random_schedule(sch, rng, 5, ["split", last])) < 6:
+            tir.testing.assert_same_answer(sch.original, sch, random_arguments(sch.original, rng))
+
+
 @pytest.mark.parametrize("name", rewriting_primitives())
 def test_each_primitive_keeps_the_answer(name):
     taken = 0

@@ -118,6 +118,10 @@ class Axis:
     binding: Expr
     start: Expr = ZERO
 
+    @property
+    def end(self) -> Expr:
+        return add(self.start, self.extent)
+
 
 @dataclass(frozen=True, slots=True)
 class Storage:
