@@ -134,7 +134,9 @@ class Search:
                 return states
             rounds = 2 if self._is_long else 4
             starts = {structural_hash(state.layout, 1): state for state in reversed(states)}
-            firsts = sorted(starts.values(), key=lambda state: state.cost)[: max(_DESCENTS // max(len(self._pipeline.stages), 4), 1)]
+            firsts = sorted(starts.values(), key=lambda state: state.cost)[
+                : max(_DESCENTS // max(len(self._pipeline.stages), 4), 1)
+            ]
             hopeful = [state for state in firsts if state.cost < 2 * firsts[0].cost]
             return sorted([beam.descend(state, rounds) for state in hopeful or firsts], key=lambda state: state.cost)
 

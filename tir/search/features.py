@@ -44,7 +44,7 @@ FEATURES = TERMS + TRAITS + MACHINE
 _MOST_RECOMPUTATION = 8
 _LEAST_THREADED_WORK = 12_000
 _FEW_TASKS_PER_CORE = 8
-_COST_OF_GUARD = 0.02  # Of each loop with a ragged end, as a share of the work.
+_COST_OF_GUARD = 0.04  # Of each loop with a ragged end, as a share of the work.
 _COST_OF_LUMPS = 0.01  # With one task each, no core can take work off one that is held up.
 # A cache neither holds all of its size nor fails at once, so each is tried at two capacities: (level, share).
 _CAPACITIES = ((0, 0.6), (0, 1.1), (1, 0.45), (1, 0.9))
@@ -225,9 +225,13 @@ class Featurizer:
         if cores == 1 or sum(member.work.slots for member in members) < _LEAST_THREADED_WORK:
             return 0, 1.0
         limit = min([member.nest.depth - bool(member.nest.window) for member in members[1:]], default=len(root.loops))
-        best = (0, 1.0)
+        best, stage, vector = (0, 1.0), root.stage, root.decision.vector
+        # Partial results are laid out as the result is in the program.
+        may_factor = stage.reorderable and (
+            vector not in stage.free or stage.dim_of[vector:][:1] == (len(stage.free) - 1,)
+        )
         for count, loop in enumerate(root.loops[:limit], 1):
-            if loop.cut.axis in root.stage.serial and not (count == 1 and root.stage.reorderable):
+            if loop.cut.axis in root.stage.serial and not (count == 1 and may_factor):
                 break
             speedup = _speedup(root.loops[:count], cores)
             if speedup > best[1] * 1.01:
@@ -303,7 +307,10 @@ def _ragged_share(nest: Nest, tile: Tile) -> float:
 
 
 def _speedup(loops: Sequence[Loop], cores: int) -> float:
-    """The first thread takes the largest number of iterations, and these are the whole ones."""
+    """The busiest thread takes the largest number of iterations, and these are the whole ones."""
+    whole, rest = divmod(loops[0].extent, loops[0].cut.size)
+    if len(loops) == 1 and whole >= cores and not whole % cores:  # Long tasks go to whichever thread is free.
+        return loops[0].extent / (whole // cores * loops[0].cut.size + rest) * (1 - _COST_OF_LUMPS * cores / whole)
     left, share = -(-prod(loop.trips for loop in loops) // cores), 0.0
     for number in range(len(loops)):
         whole, left = divmod(left, prod(inner.trips for inner in loops[number + 1 :]))

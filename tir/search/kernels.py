@@ -119,7 +119,9 @@ class Kernels:
         room, across = (registers - 1) // len(stage.writes), -(-extents[single.vector] // single.lanes)
         yield from (single._replace(vectors=n) for n in sorted(_heights(across, max(room // 2 + 1, 1))))
         for vectors in range(1, min(across, registers // 8 + 2) + 1):
-            for axis in row_axes[-3:] if (most := min((room - 1) // vectors - 1, (room + 1) * 3 // 4 // vectors)) > 1 else ():
+            for axis in (
+                row_axes[-3:] if (most := min((room - 1) // vectors - 1, (room + 1) * 3 // 4 // vectors)) > 1 else ()
+            ):
                 heights = sorted((_heights(extents[axis], most) | _heights(extents[axis], max(most // 2, 2))) - {1})
                 yield from (single._replace(vectors=vectors, rows=(Cut(axis, rows),)) for rows in heights)
 

@@ -214,7 +214,7 @@ class Moves:
         if len(cuts) >= _MOST_CUTS or not (guests or nest.stage.serial):
             return
         stage = nest.stage
-        axes = stage.free + list(stage.serial[:1] if stage.reorderable else ())
+        axes = stage.free + [axis for axis in stage.serial if stage.reorderable and stage.extents[axis] >= 64][:1]
         for at in dict.fromkeys((0, len(cuts))):
             extents = nest.extents[nest.depth + at]
             for axis in axes:

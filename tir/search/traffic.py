@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import gcd, prod
+from math import gcd, inf, prod
 from typing import NamedTuple
 
 from tir.search.accesses import Array, Extents, Reach
@@ -11,6 +11,8 @@ from tir.search.instructions import CACHE_LINE
 from tir.search.plans import Cut, Home, Nest
 
 _PAGE = 4096
+_STREAMS = 4  # Of one array, that the prefetcher keeps track of.
+_RAMP = 2048  # The bytes at the start of a run that arrive before the prefetcher is up to speed.
 
 
 class Footprint(NamedTuple):
@@ -54,11 +56,11 @@ class Footprints:
         # The arrays that other stages in the same loops may bring into the caches too.
         self.outside = list(dict.fromkeys(r.array for r in self._reaches if homes[r.array].depth < self.shared))
         self.temporaries = sum(prod(home.shape) * a.item_bytes for a, home in homes.items() if not a.is_parameter)
-        self._runs = list(nest.runs)
-        self._levels = [self._level(extents) for extents in nest.extents]
+        extents, runs = nest.computed
+        self._runs = [*nest.runs[:-1], runs]
+        self._levels = [self._level(box) for box in (*nest.extents[:-1], extents)]
         self.spaces = [self._spaces(level) for level in self._levels]
         self._totals = [sum(spaces.values()) for spaces in self.spaces]
-        extents, runs = nest.computed
         for axis, size in inner:
             if self._totals[-1] > smallest and size < extents[axis]:
                 runs *= extents[axis] / size
@@ -91,7 +93,10 @@ class Footprints:
             if home.depth >= level or reach.array in paid:
                 continue
             footprint, count = self._levels[level - 1][number], self._runs[level - 1]
-            runs += footprint.runs * count
+            # The next box may continue each run, but the prefetcher follows only a few.
+            box = self._levels[self.shared][number]
+            length = min(footprint.bytes / footprint.runs, box.bytes / box.runs if box.runs > _STREAMS else inf)
+            runs += footprint.bytes * count / length * (0.25 + min(length / _RAMP, 1))
             if not home.depth and not reach.array.is_parameter:
                 handed_over += footprint.bytes * count
             if is_store:
