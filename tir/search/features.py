@@ -12,9 +12,9 @@ from tir.codegen.target import Target
 from tir.search.accesses import Array
 from tir.search.formulas import Formula
 from tir.search.instructions import Tile, Work
-from tir.search.kernels import Kernels, as_lowered, inner_cuts, scatters
+from tir.search.kernels import Kernels, as_lowered, inner_cuts, suits
 from tir.search.pipeline import Pipeline
-from tir.search.plans import INLINE, Cut, Decision, Home, Loop, Nest, Plan, place, shared_loops
+from tir.search.plans import INLINE, SCALAR, Cut, Decision, Home, Loop, Nest, Plan, place, shared_loops
 from tir.search.traffic import Footprints
 
 # Counts for the busiest core. The model's estimate is built from these.
@@ -166,10 +166,7 @@ class Featurizer:
         known |= {a: home for a in arrays if producer.get(a, len(homes)) < len(homes) and (home := homes[producer[a]])}
         extents, runs = nest.computed
         tiles = self.kernels.tiles(formula, extents, nest.decision.vector)
-        if any(loop.cut.axis in nest.stage.serial for loop in nest.loops[nest.depth + (not nest.depth) :]):
-            tiles = [tile for tile in tiles if not tile.factored]  # Partial results would take those loops with them.
-        cuts_terms = any(loop.cut.axis in nest.stage.serial for loop in nest.loops[nest.depth :])
-        tiles = [tile for tile in tiles if not scatters(nest.stage, tile) or (tile.vectors and not cuts_terms)]
+        tiles = [tile for tile in tiles if suits(nest, tile)]
         if not tiles:
             return None
         tile = tiles[min(nest.decision.tile, len(tiles) - 1)]
@@ -299,9 +296,11 @@ def _ragged_share(nest: Nest, tile: Tile) -> float:
     """How many of its tiles the end of a loop's last piece cuts short. Their code is slower."""
     sizes, share = {**dict(tile.rows), tile.vector: tile.width}, 0.0
     share += _COST_OF_GUARD * sum(loop.extent % loop.cut.size > 0 for loop in nest.loops)
+    if nest.stage.serial and tile.rows and (length := nest.extents[-1][tile.vector]) % tile.lanes:
+        share += min(tile.width / length, 1) / 2  # The last vector is masked.
     for loop, outer, inner in zip(nest.loops, nest.extents, nest.extents[1:]):
         for axis, size in sizes.items():
-            if outer[axis] != inner[axis] and size and loop.extent % loop.cut.size % size:
+            if axis != SCALAR and outer[axis] != inner[axis] and size and loop.extent % loop.cut.size % size:
                 share += min(size / outer[axis], 0.5)
     return share
 

@@ -43,6 +43,7 @@ class Work(NamedTuple):
     shuffles: float = 0
     stalls: float = 0
     loads: float = 0
+    broadcasts: float = 0  # The loads of one element into all lanes.
     split_loads: float = 0  # Those that cross a cache line.
     streamed_loads: float = 0  # Vectors from large parameters, whose addresses may clash with each other's.
     stores: float = 0
@@ -100,6 +101,8 @@ def counted(
             counts["streamed_loads"] += count * (kind == "loads" and array.is_parameter and array.bytes > _LARGE)
             for name, more in _extras(formula, tile, kind, array, pattern, offsets, lasts.get(array)).items():
                 counts[name] += count * more
+        elif vector != SCALAR and kind == "loads":
+            counts["broadcasts"] += count
 
     compute(each, stage, prod([count for _, count, _ in unrolled]))
     for producer, sites in formula.inlined:

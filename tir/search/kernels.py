@@ -11,7 +11,7 @@ from tir.search.accesses import Array, Extents
 from tir.search.formulas import Formula
 from tir.search.instructions import Tile, Work, counted
 from tir.search.pipeline import Stage
-from tir.search.plans import SCALAR, Cut
+from tir.search.plans import SCALAR, Cut, Nest
 
 _IN_FLIGHT = 8  # The updates that must be independent to keep two units with a latency of four cycles busy.
 _UNROLLED_TERMS = 7
@@ -38,6 +38,19 @@ def scatters(stage: Stage, tile: Tile) -> bool:
     if not stage.reorderable or stage.movable or not stage.dim_of or tile.vector == SCALAR:
         return False
     return 0 <= stage.dim_of[tile.vector] < max(stage.dim_of)
+
+
+def suits(nest: Nest, tile: Tile) -> bool:
+    """A tile that is accumulated apart needs all of its terms, and must not reach into the next piece of a cut."""
+    stage, own = nest.stage, nest.loops[nest.depth :]
+    if tile.factored:
+        return not any(loop.cut.axis in stage.serial for loop in own[not nest.depth :])
+    if not scatters(stage, tile):
+        return True
+    sizes = {**dict(tile.rows), tile.vector: tile.width}
+    if not tile.vectors or any(loop.cut.axis in stage.serial for loop in own):
+        return False
+    return not any(loop.cut.size % sizes.get(loop.cut.axis, 1) for loop in own)
 
 
 def as_lowered(formula: Formula, tile: Tile, cuts: list[Cut], lasts: Mapping[Array, int | None]) -> list[Cut]:

@@ -88,6 +88,10 @@ class Moves:
         if not any(stage.extents[axis] >= lanes for axis in axes[:1]):
             axes += reversed(stage.free)
         axes = [axis for axis in dict.fromkeys(axes) if axis not in stage.serial or stage.reorderable]
+        if (
+            stage.serial and not stage.reorderable and not stage.movable
+        ):  # Each step would scatter and gather its state.
+            axes = [axis for axis in axes if all(form.uses(axis) for r in formula.stores for form in r.pattern[-1:])]
         long = [axis for axis in axes if stage.extents[axis] >= lanes]
         first = [axis for axis in axes[:1] if stage.extents[axis] > 1]
         found = list(dict.fromkeys(first + long))[:3] or sorted(axes, key=lambda axis: -stage.extents[axis])[:1]
