@@ -7,6 +7,7 @@ python fuzz/meta_schedule.py check FILE [NAME ...]  # the same loop nests, befor
 import argparse
 import json
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -81,12 +82,16 @@ def make(path, each):
     from tvm.s_tir import Schedule
     from tvm.s_tir import meta_schedule as ms
 
+    # Importing the tensor intrinsics takes a minute, and a plain CPU target uses none.
+    sys.modules["tvm.s_tir.tensor_intrin"] = types.ModuleType("tensor_intrin")
+
     def nest(sch):
         return outline(tir.parse(sch.mod.script()))
 
     with open(path, "w") as file:
         for name, tensors in operators().items():
-            func = tvm.te.create_prim_func(list(tensors()))
+            # Printing renames buffers that share a name, and blocks are named after buffers.
+            func = tvm.script.from_source(tvm.te.create_prim_func(list(tensors())).script())
             target = tvm.target.Target({"kind": "llvm", "num-cores": 4})
             context = ms.TuneContext(mod=func, target=target, space_generator="post-order-apply", rand_state=1)
             spaces = context.generate_design_space()
