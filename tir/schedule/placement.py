@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tir.analysis.accesses import Access, Context, accesses, accesses_at, reads, writes
+from tir.analysis.accesses import Access, Context, accesses, accesses_at, accesses_in, reads, writes
 from tir.analysis.answers import PROVED, all_proved
 from tir.analysis.bounds import holds
+from tir.analysis.inverse import Inverse
 from tir.analysis.sources import covered, includes, self_contained, touches
 from tir.analysis.stages import (
     Neighbours,
@@ -16,6 +17,7 @@ from tir.analysis.stages import (
     keeps_neighbours,
     outer_variables,
     outputs,
+    own_nest,
     runs_once,
     runs_whole_points,
     serial_axes,
@@ -24,10 +26,10 @@ from tir.analysis.stages import (
 )
 from tir.ir import build
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import Buffer, Expr
+from tir.ir.expr import Buffer, Expr, Var
 from tir.ir.index import linear, simplify
 from tir.ir.stmt import Block, For, Func, Let, Stmt
-from tir.ir.visit import children, free_vars, holders, loaded_buffers, stored_buffers
+from tir.ir.visit import children, free_vars, holders, loaded_buffers, stored_buffers, substitute
 from tir.schedule.domains import consuming_domain, nest_over, own_top, producing_domain
 from tir.schedule.edits import require_room
 from tir.schedule.inlining import compute_inline, reverse_compute_inline
@@ -108,13 +110,49 @@ def reverse_compute_at(
     old = instances(node, site.context)
     if includes(old, instances(move.new.node, move.new.context), move.depth) is not PROVED:
         move = move.skipping_as_before(action)
+    try:
+        _require_same_result(move, {}, action)
+    except ScheduleError as refusal:
+        # A tile that is no box, such as a run of a fused loop, leaves corners of its box unready.
+        if not (when := _writing_iteration(move, ready, target.depth + 1)):
+            raise
+        inside = move.new.context.in_block(move.new.node)
+        move = move.only_where(build.all_of(build.eq(var, inside.resolve(value)) for var, value in when.items()))
+        try:
+            _require_same_result(move, when, action)
+        except ScheduleError:
+            raise refusal from None
+    return move.new.func, None
+
+
+def _writing_iteration(move: _Move, ready: dict[Buffer, list[Access]], depth: int) -> dict[Var, Expr]:
+    """In the block's axes, the values of the outer `depth` loops at which what it reads is written."""
+    block, found = move.old.node, dict[Var, Expr]()
+    for buffer, sources in ready.items():
+        own = [read for read in accesses_in(own_nest(block), buffer) if len(read.loops) == len(block.axes)]
+        if sources and own and not any(access.data for access in sources + own):
+            write = sources[-1]
+            places = {
+                Var("index", lo=index.lo, hi=index.hi): at.expr for index, at in zip(write.indices, own[0].indices)
+            }
+            solved = Inverse(write.indices, [*map(linear, places)], write.varying(move.depth), write.guards).solved
+            outer = [loop.var for loop in write.loops[move.depth : depth] if loop.var in solved]
+            found |= {var: substitute(solved[var].expr, places) for var in outer}
+    return found
+
+
+def _require_same_result(move: _Move, when: dict[Var, Expr], action: str) -> None:
+    """`when` may say, for some outer loops, in which iteration to look for each point."""
+    site, node = move.old, move.old.node
     pure = stage_of(node).pure is PROVED
     for buffer in inputs(node):
         move.require_same_neighbours(buffer, action, lambda access: access.is_write, last_round_only=pure)
     for buffer in outputs(node):
         move.require_same_neighbours(buffer, action, lambda access: True)
-    new = instances(move.new.node, move.new.context)
-    require(includes(new, old, move.depth), action)
+    old, new = instances(node, site.context), instances(move.new.node, move.new.context)
+    found = replace(new, indices=(*map(linear, when), *new.indices))
+    sought = replace(old, indices=(*[linear(old.context.resolve(value)) for value in when.values()], *old.indices))
+    require(includes(found, sought, move.depth), action)
     for place, points in ((site, old), (move.new, new)):
         # A pure point may be computed again, as long as it is computed whole each time.
         if not pure or (
@@ -122,7 +160,6 @@ def reverse_compute_at(
         ):
             require(runs_once(points, move.depth), action)
             require(terms_in_order(place.node, place.context, move.depth), action)
-    return move.new.func, None
 
 
 def _last_round(site: Site[Block], depth: int) -> list[Expr]:
@@ -177,9 +214,14 @@ class _Move:
         exact = old.context.certain and not old.data and holds(touches(old, self.depth, old.indices), old.guards)
         if not exact:
             raise ScheduleError(f"cannot {action}: which of its points run is not known, or depends on the data")
+        return self.only_where(touches(old, self.depth, [linear(axis.binding) for axis in block.axes]))
+
+    def only_where(self, condition: Expr) -> _Move:
+        block = self.new.node
         inside = self.new.context.in_block(block)
-        ran = build.conjuncts(simplify(touches(old, self.depth, [linear(axis.binding) for axis in block.axes])))
-        needed = [part for part in ran if not holds(inside.resolve(part), inside.guards)]
+        needed = [
+            part for part in build.conjuncts(simplify(condition)) if not holds(inside.resolve(part), inside.guards)
+        ]
         after = self.new.replaced(replace(block, predicate=build.all_of([block.predicate, *needed])))
         return _Move(self.old, find_block(after, block.id), self.depth)
 
