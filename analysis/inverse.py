@@ -101,11 +101,17 @@ class Inverse:
         return False
 
     def _is_open(self, atom: Expr) -> bool:
-        return atom not in self._values and not self._unknowns.isdisjoint(atom.vars)
+        if atom in self._values or self._unknowns.isdisjoint(atom.vars):
+            return False
+        return isinstance(atom, Var) or any(var in self._unknowns and var not in self._values for var in atom.vars)
 
     def _known_part(self, form: Linear) -> Linear:
-        parts = [(self._values.get(a) or Linear({a: 1}), c) for a, c in form.terms.items() if not self._is_open(a)]
+        parts = [(self._values.get(a) or self._evaluated(a), c) for a, c in form.terms.items() if not self._is_open(a)]
         return weighted_sum(parts, form.const)
+
+    def _evaluated(self, atom: Expr) -> Linear:
+        """An atom whose unknowns, if it has any, are all solved."""
+        return Linear({atom: 1}).substitute({var: self._values[var].expr for var in self._unknowns & atom.vars})
 
     def _solve(self) -> None:
         while True:
