@@ -12,7 +12,17 @@ from tir.ir.expr import TRUE, Buffer, Expr, Var
 from tir.ir.index import linear, simplify
 from tir.ir.limits import MAX_LOOP_DEPTH
 from tir.ir.stmt import AxisKind, Block, BlockId, Body, For, Func, If, Stmt, cached_fact
-from tir.ir.visit import child_facts, children, free_vars, map_bodies, map_own_exprs, substitute, transform
+from tir.ir.visit import (
+    child_facts,
+    children,
+    free_vars,
+    loaded_buffers,
+    map_bodies,
+    map_own_exprs,
+    stored_buffers,
+    substitute,
+    transform,
+)
 from tir.schedule.site import Site, child_blocks, find_block
 
 
@@ -90,6 +100,10 @@ def with_allocation(func: Func, scope: BlockId, *buffers: Buffer) -> Func:
 
 
 def without_allocation(func: Func, buffer: Buffer) -> Func:
+    """Unless the buffer is still named: proofs leave out statements that never run."""
+    if any(buffer in loaded_buffers(top) or buffer in stored_buffers(top) for top in func.root.body):
+        return func
+
     def rule(stmt: Stmt) -> Stmt | None:
         if isinstance(stmt, Block) and buffer in stmt.allocs:
             return replace(stmt, allocs=tuple(other for other in stmt.allocs if other is not buffer))
