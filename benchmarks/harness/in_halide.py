@@ -9,9 +9,9 @@ from pathlib import Path
 
 import halide as hl
 import numpy as np
+from harness import workloads
 
 import tir
-from harness import workloads
 from tir.ir.build import is_op
 from tir.ir.expr import Const, Load, Op, Var
 from tir.ir.stmt import AxisKind, Block

@@ -3,8 +3,9 @@
 import runpy
 from pathlib import Path
 
-import tir
 from harness import workloads
+
+import tir
 
 
 def hand_schedule(name, func):

@@ -3,9 +3,9 @@
 import os
 
 import torch
+from harness import extras, workloads
 from torch.nn import functional
 
-from harness import extras, workloads
 from tir.codegen.cache import Cache
 
 

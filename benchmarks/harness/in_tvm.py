@@ -3,10 +3,10 @@
 import json
 
 import tvm
+from harness import workloads
 from tvm.script import tirx
 
 import tir
-from harness import workloads
 
 
 def _function(name):

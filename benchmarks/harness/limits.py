@@ -7,10 +7,10 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-
-import tir
 from harness import workloads
 from harness.timing import milliseconds
+
+import tir
 from tir.codegen.arguments import aligned_zeros
 from tir.codegen.compiler import Compiler
 from tir.ir.build import is_op

@@ -6,10 +6,10 @@ import math
 from pathlib import Path
 
 import numpy as np
+from harness import extras
 from numpy.lib.stride_tricks import sliding_window_view
 
 import tir
-from harness import extras
 from tir.codegen.arguments import aligned_zeros
 from tir.codegen.cache import Cache
 

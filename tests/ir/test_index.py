@@ -113,6 +113,17 @@ def test_what_the_inverse_solves_for_is_determined_and_right(seed):
     assert solved_count > 50
 
 
+@SEEDS
+def test_digits_of_a_tiled_index_keep_their_values(seed):
+    rng = random.Random(seed)
+    for _ in range(250):
+        names, total = variables(rng), Const(rng.randint(-9, 9))
+        for var in names:
+            total = Apply(Op.ADD, (total, Apply(Op.MUL, (var, Const(rng.choice([1, 4, 8, 6, 16, -1]))), INDEX)), INDEX)
+        expr = Apply(rng.choice([Op.FLOORDIV, Op.FLOORMOD]), (total, Const(rng.choice([8, 16, 12, 32]))), INDEX)
+        assert all(value(simplify(expr), at) == value(expr, at) for at in rng.choices(points(names), k=8)), expr
+
+
 def test_digits_of_a_fused_loop_join_up_again():
     fused = Var("fused", INDEX, 0, 23)
     digits = linear(fused) // 12, linear(fused) // 4 % 3, linear(fused) % 4
