@@ -16,10 +16,9 @@ print(sch)
 
 rng = np.random.default_rng(0)
 a, b, c = rng.random((M, K), "float32"), rng.random((K, N), "float32"), np.empty((M, N), "float32")
-speeds = {}
+expected, speeds = np.empty_like(c), {}
 # tir goes first: BLAS's threads spin for a while after a call, and would slow what follows.
 for name, run in {"tir": lambda: kernel(a, b, c), "numpy": lambda: np.matmul(a, b, out=expected)}.items():
-    expected = np.empty_like(c)
     speeds[name] = 2 * M * K * N / min(timeit.repeat(run, number=1, repeat=200)) / 1e9
 np.testing.assert_allclose(c, expected, rtol=1e-4)
 print("The result is numpy's.", *[f"{name}: {speed:.0f} GFLOPS" for name, speed in speeds.items()], sep="\n")
