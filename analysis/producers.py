@@ -132,8 +132,10 @@ def _producer(func: Func, buffer: Buffer) -> Producer | Unknown:
     named = {var for write in writes for var in write.context.values}
     inner = {loop.var for write in writes for loop in write.loops[depth:]}
     fixed = max([level + 1 for level, var in enumerate(loops) if var in outside], default=0)
-    fresh = depth
-    while fresh and not all(_is_fresh(each, writes[0], fresh) for each in groups):
+    # Reads outside the outermost loop are left out: they come after all the writes.
+    near = [[access for access in each if shared_depth(access, writes[0])] for each in groups]
+    fresh = min(depth, shared_depth(writes[0], *[access for each in near for access in each]))
+    while fresh and not all(self_contained(each, fresh) is PROVED for each in near):
         fresh -= 1
     is_seen = any(each in func.params for each in buffers)
     local = {each for block in blocks for each in allocated_buffers(block)}
@@ -146,11 +148,6 @@ def _producer(func: Func, buffer: Buffer) -> Producer | Unknown:
         fresh,
         fixed if outside.isdisjoint(named | inner) else depth,
     )
-
-
-def _is_fresh(group: list[Access], write: Access, depth: int) -> bool:
-    """Reads outside the outermost loop are left out: they come after all the writes."""
-    return self_contained([access for access in group if shared_depth(access, write)], depth) is PROVED
 
 
 def _is_pointwise(block: Block) -> bool:

@@ -70,6 +70,27 @@ def test_a_producer_slides_under_two_consumers_that_share_a_loop():
     assert counts(place(sch, "f", x))["f"] == (12, 4)
 
 
+def test_a_stage_with_consumers_at_two_depths():
+    sch = tir.Schedule(
+        tir.parse("""
+@T.prim_func
+def main(g: T.Buffer((4, 10), "int32"), h: T.Buffer((4,), "int32")):
+    f = T.alloc_buffer((4, 12), "int32")
+    for y in range(4):
+        for x in range(10):
+            for k in range(3):
+                with T.block("f"):
+                    u = T.axis.spatial(4, y)
+                    v = T.axis.spatial(12, x + k)
+                    T.block_attr({"tir.store_at": y})
+                    f[u, v] = u + v * v
+            g[y, x] = f[y, x] + f[y, x + 2]
+        h[y] = f[y, 5]
+""")
+    )
+    assert counts(sch)["f"] == (48, 12)
+
+
 def test_a_consumer_that_trails_its_producer_is_only_folded():
     sch = line(12, sum3("f"))
     sch.reverse_compute_at("g", sch.get_loops("f")[0])
