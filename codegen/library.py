@@ -107,9 +107,9 @@ def _emitted(program: Program, target: Target, fma: bool) -> CSource:
 
 
 def _is_small(func: Func) -> bool:
-    from tir.codegen.passes.effort import has_little_work
+    from tir.codegen.passes.effort import gets_small_code
 
-    return has_little_work(func)
+    return gets_small_code(func)
 
 
 def _has_foreign_passes() -> bool:

@@ -38,9 +38,9 @@ LOWERING: list[Pass] = [
     insert_checks,  # Acts on the verifier's findings, which name the statements of the function as given.
     slide_windows,  # Reads blocks and their storage levels, and allocates the buffers that it folds.
     compact_buffers,  # A parallel or vectorized loop may rest on it for its own copy of a temporary.
+    choose_effort,  # Reads an annotation of the root block.
     erase_blocks,
     peel_warm_up,
-    choose_effort,
     assign_threads,
     unfuse_loops,
     hoist_stages,

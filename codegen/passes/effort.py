@@ -11,19 +11,19 @@ from tir.codegen.target import Target
 from tir.ir.stmt import Body, For, Func, Stmt, cached_fact
 from tir.ir.visit import children
 
-SMALL_CODE = "small_code"  # An attribute of a function, 0 or 1. One that the program gives is kept.
+SMALL_CODE = "small_code"  # 0 or 1, as an attribute of the function or an annotation of its root block.
 SMALL_TILE = 8  # Accumulators: just enough to keep the multipliers busy.
 LARGE_WORK = 1 << 21  # Scalar instructions.
 
 
 def choose_effort(func: Func, target: Target) -> Func:
-    if SMALL_CODE in func.attrs or not has_little_work(func):
-        return func
-    return replace(func, attrs={**func.attrs, SMALL_CODE: 1})
+    small = gets_small_code(func)
+    return func if small == is_small(func) else replace(func, attrs={**func.attrs, SMALL_CODE: int(small)})
 
 
-def has_little_work(func: Func) -> bool:
-    return not func.sizes and work(func.root) < LARGE_WORK
+def gets_small_code(func: Func) -> bool:
+    chosen = func.root.annotations.get(SMALL_CODE, func.attrs.get(SMALL_CODE))
+    return not func.sizes and work(func.root) < LARGE_WORK if chosen is None else bool(chosen)
 
 
 @cached_fact

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from tir.codegen.passes.effort import SMALL_CODE, gets_small_code
 from tir.ir.errors import ScheduleError
 from tir.ir.stmt import AxisKind, Block, For, LoopKind, Stmt
 from tir.ir.visit import read_buffers, walk
@@ -70,6 +71,8 @@ class Steps:
                 sch.vectorize(ref)
         for stmt, blocks in zip(self.pipeline.others, kept):
             self._finish(stmt, blocks)
+        if gets_small_code(sch.func):  # Whoever waits for a search wants the faster code, not the quicker build.
+            sch.annotate(self._handle(sch.func.root), SMALL_CODE, 0)
         return sch
 
     def _handle(self, block: Block) -> BlockRef:
