@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import math
 import sys
@@ -128,7 +129,7 @@ class Search:
         shown = chosen.progress
         if shown is None:
             shown = not beam.choose and sys.stderr is not None and sys.stderr.isatty()
-        with _progress(passes * len(self._pipeline.stages), shown) as beam.advance:
+        with _progress(passes * len(self._pipeline.stages), shown) as beam.advance, _without_collection():
             states = beam.search(passes)
             if chosen.dropout < 100 or beam.choose:  # A descent would undo what chance or the user chose.
                 return states
@@ -180,6 +181,18 @@ class Search:
             if kind in choices and (choices[kind] in ways or (len(ways) > 1 and kind != "order")):
                 return False
         return True
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The search keeps nearly all that it makes, so the garbage collector would only walk it again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextmanager

@@ -18,9 +18,10 @@ from tir.search.model import CostModel
 from tir.search.moves import Moves
 from tir.search.plans import INLINE, ROOT, Decision, Plan
 
+_LEAST_EFFORT, _EFFORT_PER_STAGE = 2500, 60  # For one pass or descent.
 _UNBLESSED = 10
 _NEAR_BEST = 1.2
-_LEAST_GAIN = 0.999
+_LEAST_GAIN = 0.001
 _COST_OF_PART = 0.012
 _REACH = 10  # A change makes the descent look again at so many stages on each side.
 _COST_OF_EXCESS = 1e6  # For each byte over the memory limit. Pruning instead could empty the beam.
@@ -101,6 +102,11 @@ class Beam:
     def is_late(self) -> bool:
         return time.monotonic() > self.deadline
 
+    def _is_spent(self, start: float, stages: int) -> bool:
+        """In a large group each change moves every stage, so the effort would grow with the square of its size."""
+        allowed = _LEAST_EFFORT + _EFFORT_PER_STAGE * stages
+        return self.costs.featurizer.effort - start > allowed * max(self.size / 6, 1)
+
     def search(self, passes: int) -> list[State]:
         """The last beam of each pass, cheapest first."""
         found: list[State] = []
@@ -118,8 +124,9 @@ class Beam:
         stages = self.costs.featurizer.pipeline.stages
         survival = (self.dropout / 100) ** (1 / max(len(stages), 1))
         beam = self.costs.states([()])
-        for _ in stages:
-            late = self.is_late
+        start = self.costs.featurizer.effort
+        for done in range(len(stages)):
+            late = self.is_late or (not self.choose and self._is_spent(start, done))
             beam = beam[:1] if late else beam
             retiled = set[object]()
             plans: list[Plan] = []
@@ -157,14 +164,13 @@ class Beam:
 
     def descend(self, state: State, rounds: int) -> State:
         """Changes one choice at a time while that helps. The beam made each before it knew the later ones."""
-        settled: set[int] = set()
+        settled, start = set[int](), self.costs.featurizer.effort
         for _ in range(rounds):
             for number in range(len(state.plan)):
-                if number in settled or self.is_late:
-                    continue
-                settled.add(number)
-                better = self.costs.states(self.moves.neighbours(state.layout, number))[:1]
-                if better and better[0].cost < _LEAST_GAIN * state.cost:
-                    state = better[0]
-                    settled = {other for other in settled if abs(other - number) > _REACH}
+                while not (number in settled or self.is_late or self._is_spent(start, len(state.plan))):
+                    settled.add(number)
+                    better = self.costs.states(self.moves.neighbours(state.layout, number))[:1]
+                    if better and better[0].cost < state.cost - abs(state.cost) * _LEAST_GAIN:
+                        state = better[0]
+                        settled = {other for other in settled if abs(other - number) > _REACH}
         return state

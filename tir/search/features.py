@@ -42,6 +42,7 @@ MACHINE = ("vector_bytes", "registers", "l1_bytes", "l2_bytes", "l3_bytes", "cor
 FEATURES = TERMS + TRAITS + MACHINE
 
 _MOST_RECOMPUTATION = 8
+_LARGEST_GROUP = 20  # Stages in one nest. Beyond that, fusing saves little, and each change moves them all.
 _LEAST_THREADED_WORK = 12_000
 _FEW_TASKS_PER_CORE = 8
 _COST_OF_GUARD = 0.04  # Of each loop with a ragged end, as a share of the work.
@@ -102,6 +103,7 @@ class Featurizer:
         self._placed: dict[object, Placed] = {}
         self._groups: dict[tuple[Placed, ...], Group] = {}
         self._rows: dict[object, Row] = {}
+        self.effort = 0.0  # In stages placed. Unlike time, it is the same in every run.
 
     def formulas(self, inlined: tuple[bool, ...]) -> tuple[list[Formula], list[list[int]]] | None:
         """Each stage's formula and consumers, given which of the first are inlined. None if one is too large."""
@@ -130,6 +132,7 @@ class Featurizer:
         if known is None:
             return None
         formulas, consumers = known
+        self.effort += len(plan) / 80
         nests: list[Nest | None] = []
         homes: list[Home | None] = []
         for formula, decision, readers in zip(formulas, plan, consumers):
@@ -145,6 +148,8 @@ class Featurizer:
             if (placed := self._place(nest, homes)) is None:
                 return None
             groups.setdefault(nest.root, []).append(placed)
+        if any(len(members) > _LARGEST_GROUP for members in groups.values()):
+            return None
         return Layout(plan, nests, consumers, [self._group(tuple(members)) for members in groups.values()])
 
     def _nest(self, formula: Formula, decision: Decision, consumers: list[Nest]) -> tuple[Nest, Home | None]:
@@ -161,6 +166,7 @@ class Featurizer:
         key = (nest, *[homes[producer[array]] for array in arrays if producer.get(array, len(homes)) < len(homes)])
         if key in self._placed:
             return self._placed[key]
+        self.effort += 1
         # An array whose stage has no decision yet is taken to cost nothing.
         known = {array: Home.whole(array) for array in arrays if array not in producer}
         known |= {a: home for a in arrays if producer.get(a, len(homes)) < len(homes) and (home := homes[producer[a]])}
@@ -192,6 +198,7 @@ class Featurizer:
     def _group(self, members: tuple[Placed, ...]) -> Group:
         if members in self._groups:
             return self._groups[members]
+        self.effort += len(members) / 12
         parallel, speedup = self._threads(members)
         spaces: dict[Loop, dict[Array, int]] = {}
         for member in members:

@@ -12,6 +12,7 @@ from tir.search.features import MACHINE
 from tir.search.model import ADJUSTABLE, OVERLAP, UNITS, CostModel, Floats, LearnedModel, inputs, overlapped, seconds
 
 _STEPS = 600
+_CLEARLY = 1.25
 _RATE = 0.02
 _ABSOLUTE = 0.15  # The weight of a program's common error. The search only compares schedules of one program.
 _OUTLIER = 0.1  # Of the error's logarithm, beyond which its loss grows linearly.
@@ -28,11 +29,13 @@ class Sample(NamedTuple):
 class Quality(NamedTuple):
     overall: float  # Spearman's rank correlation over all samples.
     within: float  # Its mean over the schedules of each program.
+    clear: float  # The share in the right order, of the pairs of one program's schedules whose times clearly differ.
     regret: float  # The geometric mean of the time of the schedule that the model picks, over the best.
 
     def __str__(self) -> str:
         return (
             f"rank correlation {self.overall:.3f} over all, {self.within:.3f} within a program; "
+            f"{self.clear:.0%} of the pairs that are {_CLEARLY} times apart are in order; "
             f"the schedule picked takes {self.regret:.3f} times the best measured"
         )
 
@@ -100,7 +103,9 @@ def quality(model: CostModel, samples: Sequence[Sample]) -> Quality:
     groups = [(predicted[programs == p], measured[programs == p]) for p in np.unique(programs)]
     within = [_rank_correlation(*group) for group in groups if len(group[0]) > 2]
     regrets = [np.log(times[guesses.argmin()] / times.min()) for guesses, times in groups]
-    return Quality(_rank_correlation(predicted, measured), float(np.mean(within)), float(np.exp(np.mean(regrets))))
+    pairs = np.concatenate([(a[:, None] > a)[times[:, None] > _CLEARLY * times] for a, times in groups])
+    clear, regret = pairs.sum() / max(len(pairs), 1), np.exp(np.mean(regrets))
+    return Quality(_rank_correlation(predicted, measured), float(np.mean(within)), float(clear), float(regret))
 
 
 def _rank_correlation(a: Floats, b: Floats) -> float:
