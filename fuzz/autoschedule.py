@@ -3,17 +3,11 @@
 python fuzz/autoschedule.py FIRST_SEED COUNT [--compile-every N] [--show]
 """
 
-import argparse
-import collections
-import logging
-import os
 import random
 import re
-import sys
-import tempfile
-import traceback
 
 import numpy as np
+from campaign import run
 
 import tir
 from tir.ir.expr import Const
@@ -80,27 +74,5 @@ def trial(seed, compiled, tally, show=False):
     assert_same_answer(func, sch, random_arguments(func, rng), compiled)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("first", type=int)
-    parser.add_argument("count", type=int)
-    parser.add_argument("--compile-every", type=int, default=1, metavar="N", help="the others are only interpreted")
-    parser.add_argument("--show", action="store_true", help="print each program, its refused steps and its trace")
-    options = parser.parse_args()
-    logging.basicConfig(level=logging.DEBUG if options.show else logging.WARNING)
-    tally, failures = collections.Counter(), 0
-    with tempfile.TemporaryDirectory() as os.environ["TIR_CACHE_DIR"]:
-        for seed in range(options.first, options.first + options.count):
-            try:
-                trial(seed, seed % options.compile_every == 0, tally, options.show)
-            except Exception as error:
-                failures += 1
-                place = traceback.extract_tb(error.__traceback__)[-1]
-                where = f"{os.path.basename(place.filename)}:{place.lineno}"
-                print(f"seed {seed}: {type(error).__name__} at {where}: {str(error)[:300]}", flush=True)
-    print(f"{options.count} programs, {failures} failures; programs with: {dict(tally.most_common())}")
-    return bool(failures)
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    run(__doc__, trial)

@@ -272,8 +272,9 @@ def test_a_bad_option_is_a_clear_error(options, message):
         tir.autoschedule(pointwise(), **options)
 
 
-def test_random_programs_keep_their_answers():
-    trial, tally = runpy.run_path(str(Path(__file__).parents[2] / "fuzz" / "autoschedule.py"))["trial"], Counter()
+def test_random_programs_keep_their_answers(monkeypatch):
+    monkeypatch.syspath_prepend(fuzz := Path(__file__).parents[2] / "fuzz")
+    trial, tally = runpy.run_path(str(fuzz / "autoschedule.py"))["trial"], Counter()
     for seed in range(80):
         trial(seed, seed % 20 == 0, tally)
     assert {"extent of 0", "extent of 1", "compute_at", "compute_inline", "parallel"} <= set(tally)

@@ -192,7 +192,7 @@ class Featurizer:
 
     def _fits_registers(self, array: Array, home: Home) -> bool:
         stage = self.pipeline.stages[self.pipeline.producer[array]]
-        room = self.target.registers * self.target.vector_bytes * 3 // 4
+        room = self.target.registers * self.target.vector_bytes // 2
         return bool(stage.serial) and prod(home.shape) * array.item_bytes <= room
 
     def _group(self, members: tuple[Placed, ...]) -> Group:

@@ -84,8 +84,10 @@ class Moves:
         axes = [axis for form in ends for axis, c in form.terms if abs(c) <= 4]
         for nest in consumers if stage.movable else ():  # They were priced as if it lay along their lanes.
             patterns = [reach.pattern for reach in nest.formula.loads if reach.array in stage.writes]
-            dims = {dim for pattern in patterns for dim, form in enumerate(pattern) if form.uses(nest.decision.vector)}
-            axes += [axis for axis in stage.free if stage.dim_of[axis] in dims]
+            moving = {
+                dim for pattern in patterns for dim, form in enumerate(pattern) if form.uses(nest.decision.vector)
+            }
+            axes += [axis for axis in stage.free if stage.dim_of[axis] in moving]
         if stage.serial:
             copied = [reach for reach in formula.loads if reach.array in self._featurizer.pipeline.producer]
             axes += [axis for reach in copied for form in reach.pattern for axis, _ in form.terms if axis in stage.free]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import gcd, inf, prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from tir.search.accesses import Array, Extents, Reach
@@ -94,8 +94,8 @@ class Footprints:
                 continue
             footprint, count = self._levels[level - 1][number], self._runs[level - 1]
             # The next box may continue each run, but the prefetcher follows only a few.
-            box = self._levels[self.shared][number]
-            length = min(footprint.bytes / footprint.runs, box.bytes / box.runs if box.runs > _STREAMS else inf)
+            boxes = [inner[number] for inner in self._levels[level : self.shared + 1]]
+            length = min([box.bytes / box.runs for box in (footprint, *[b for b in boxes if b.runs > _STREAMS])])
             runs += footprint.bytes * count / length * (0.25 + min(length / _RAMP, 1))
             if not home.depth and not reach.array.is_parameter:
                 handed_over += footprint.bytes * count
