@@ -21,6 +21,8 @@ from tir.ir.index import Linear, at_least_zero, constant, linear
 from tir.ir.stmt import Allocate, Block, For, Func, Stmt, Store
 from tir.ir.visit import allocated_buffers, children, loads_in, own_exprs, transform, walk
 
+_LARGEST_TILE = 1 << 20  # A larger constant extent comes from the limit on a size, which is no size to allocate.
+
 
 @dataclass(frozen=True)
 class _Placement:
@@ -111,6 +113,8 @@ def fitted(dim: Expr, used: Interval, outer: Sequence[For], known: set[Var]) -> 
     extent = _largest(used.extent, outer)
     if extent.hi < 1:
         extent = constant(1)
+    if dim.vars and extent.lo > _LARGEST_TILE:
+        return ZERO, dim
     if holds(at_least_zero(extent - linear(dim)), quick=True) or (extent.terms and extent.lo < 1 and extent.hi > 4096):
         return ZERO, dim
     return used.lo.expr, extent.expr if extent.lo >= 1 else Const(extent.hi)

@@ -91,6 +91,13 @@ def main(g: T.Buffer((4, 10), "int32"), h: T.Buffer((4,), "int32")):
     assert counts(sch)["f"] == (48, 12)
 
 
+def test_a_symbolic_row_is_not_allocated_at_the_limit_on_sizes():
+    sch = tir.Schedule(pipeline(("f", ("m + 2", "n + 8"), F2), ("g", ("m", "n"), "f[y, x] + f[y + 2, x + 6]")))
+    place(sch, "f", sch.get_loops("g")[1])
+    sch.split(sch.get_loops("f")[-1], [None, 4])
+    assert counts(sch, [np.zeros((4, 5), "int32")])["f"] == (66, 39)
+
+
 def test_a_consumer_that_trails_its_producer_is_only_folded():
     sch = line(12, sum3("f"))
     sch.reverse_compute_at("g", sch.get_loops("f")[0])
