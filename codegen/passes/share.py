@@ -27,16 +27,7 @@ _LARGE_OPERAND = 100  # Nodes.
 
 def _eager_nodes(*roots: Expr) -> list[Expr]:
     """The nodes on data that are sure to be evaluated, operands first."""
-    done: dict[Expr, None] = {}
-    pending = [(root, False) for root in reversed(roots)]
-    while pending:
-        expr, expanded = pending.pop()
-        if expanded:
-            done[expr] = None
-        elif expr not in done and (expr.has_load or (expr.args and expr.dtype.kind != "index")):
-            pending.append((expr, True))
-            pending += [(arg, False) for arg in reversed(_eager_args(expr))]
-    return list(done)
+    return postorder(*roots, enter=lambda e: e.has_load or (e.args and e.dtype.kind != "index"), operands=_eager_args)
 
 
 def _eager_args(expr: Expr) -> tuple[Expr, ...]:

@@ -22,7 +22,11 @@ LARGE_EXPRESSION = 32  # Nodes. Inlining builds on such a formula again and agai
 _known_loads: WeakKeyDictionary[Expr, list[Load]] = WeakKeyDictionary()
 
 
-def postorder(*roots: Expr, enter: Callable[[Expr], object] | None = None) -> list[Expr]:
+def postorder(
+    *roots: Expr,
+    enter: Callable[[Expr], object] | None = None,
+    operands: Callable[[Expr], tuple[Expr, ...]] | None = None,
+) -> list[Expr]:
     """Each distinct node, operands first and left to right, leaving out subtrees whose root `enter` rejects."""
     done: dict[Expr, None] = {}
     pending = [(root, False) for root in reversed(roots)]
@@ -32,7 +36,7 @@ def postorder(*roots: Expr, enter: Callable[[Expr], object] | None = None) -> li
             done[expr] = None
         elif expr not in done and (enter is None or enter(expr)):
             pending.append((expr, True))
-            for arg in reversed(expr.args):
+            for arg in reversed(operands(expr) if operands else expr.args):
                 pending.append((arg, False))
     return list(done)
 

@@ -16,7 +16,7 @@ def plotter(path: str | os.PathLike[str]) -> Callable[[str, Sequence[Record]], N
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise ArgumentError("a plot needs matplotlib: pip install 'tir-rewriter[plot]'") from None
+        raise ArgumentError("a plot needs matplotlib: pip install matplotlib") from None
     figure = Figure(figsize=(7, 4), layout="constrained")
     if Path(path).suffix[1:].lower() not in figure.canvas.get_supported_filetypes() or not Path(path).parent.is_dir():
         raise ArgumentError(f"cannot draw in {path}: name a .png, .svg or .pdf file in a folder that exists")
