@@ -12,6 +12,7 @@ from pathlib import Path
 from harness import in_tir, timing, workloads
 
 import tir
+from tir.analysis.levels import stored_blocks
 from tir.ir.visit import allocated_buffers
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -53,7 +54,8 @@ def temporaries(sch):
 def compare(name, seconds, build_only):
     func = workloads.program(name)
     schedules = {f"{rows}x{columns} tiles": tiled(func, STAGES[name], rows, columns) for rows, columns in TILES}
-    schedules["hand schedule"] = in_tir.hand_schedule(name, func)
+    if not stored_blocks((hand := in_tir.hand_schedule(name, func)).func.root):  # A rival must not slide itself.
+        schedules["hand schedule"] = hand
     schedules["sliding"] = SLIDING[name](func, tir.Target.host())
     kernels = {label: tir.build(sch) for label, sch in schedules.items()}
     if build_only:
