@@ -29,7 +29,7 @@ from tir.ir.errors import ScheduleError
 from tir.ir.expr import Buffer, Expr, Var
 from tir.ir.index import linear, simplify
 from tir.ir.stmt import Block, For, Func, Let, Stmt
-from tir.ir.visit import children, free_vars, holders, loaded_buffers, stored_buffers, substitute
+from tir.ir.visit import children, free_vars, holders, loaded_buffers, stored_buffers, substitute, used_buffers
 from tir.schedule.domains import consuming_domain, nest_over, own_top, producing_domain
 from tir.schedule.edits import require_room
 from tir.schedule.inlining import compute_inline, reverse_compute_inline
@@ -65,7 +65,9 @@ def _compute_at(site: Site[Block], target: Site[For], keep_units: bool, index: i
     move = _move(site, target, nest_over(block, domain, target, keep_units), index, action)
     old, new = instances(block, site.context), instances(move.new.node, move.new.context)
     whole = runs_whole_points(block, site.context, move.depth)
-    if whole is not PROVED or not any(includes(old, new, depth) is PROVED for depth in (move.depth, 0)):
+    # A point that ran in another iteration is safe to run in this one, unless the body can tell them apart.
+    depths = (move.depth, 0) if outer_variables(block) <= set(func.sizes) else (move.depth,)
+    if whole is not PROVED or not any(includes(old, new, depth) is PROVED for depth in depths):
         move = move.skipping_as_before(action)
         new = instances(move.new.node, move.new.context)
     if whole is not PROVED:
@@ -166,7 +168,8 @@ def _last_round(site: Site[Block], depth: int) -> list[Expr]:
     """That the loops which only repeat a pure block are at their end. What it computed before is overwritten."""
     block = site.node
     repeating = [loop for loop in site.context.loops[depth:] if loop.length != 1 and loop.var not in free_vars(block)]
-    if not repeating or any(a.data for b in loaded_buffers(block) for a in accesses_at(site.func, b, site.position)):
+    own = [access for b in used_buffers(block) for access in accesses_at(site.func, b, site.position)]
+    if not repeating or any(access.data or (access.is_write and not access.context.certain) for access in own):
         return []
     points = instances(block, site.context)
     return [
