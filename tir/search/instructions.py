@@ -146,9 +146,10 @@ def _extras(
     step = form.step(vector)
     if abs(step) > _LONGEST_SHUFFLED_STRIDE:
         return one_by_one
-    if step != 1:
-        return {"shuffles": max(abs(step) - 1, 1), kind: max(abs(step) - 1, 0)}
     width = lanes * array.item_bytes
+    if step != 1:
+        more = max(abs(step) - 1, 0)
+        return {"shuffles": max(more, 1), kind: more, "split_loads": 1.5 * more * width / CACHE_LINE}
     if len(form.terms) > 1 or (array.is_parameter and last > 0 and array.shape[last] * array.item_bytes % width):
         return {"split_loads": 0.9 * width / CACHE_LINE}
     starts = [offset[last] for offset in offsets]

@@ -51,7 +51,7 @@ _PRIOR = {
     "handed_over": (_OVERHEAD, 0.012),
     "shared_rows": (_OVERHEAD, 60.0),
     "ragged": (_OVERHEAD, 0.14),
-    "window_moves": (_OVERHEAD, 0.12),
+    "window_moves": (_OVERHEAD, 0.05),
     "launches": (_OVERHEAD, 2000.0),
     "boxes": (_OVERHEAD, 3.0),
 }

@@ -17,7 +17,7 @@ _RAMP = 2048  # The bytes at the start of a run that arrive before the prefetche
 
 class Footprint(NamedTuple):
     bytes: int
-    runs: int  # Of consecutive bytes. The processor starts prefetching anew for each.
+    runs: int  # Of bytes that are consecutive, or nearly so. The processor starts prefetching anew for each.
     space: int  # What it takes up in a cache: more than its bytes if the runs compete for the same sets.
 
 
@@ -32,7 +32,7 @@ class Traffic(NamedTuple):
 
 def _footprint(reach: Reach, home: Home, extents: Extents) -> Footprint:
     touched, item = reach.touched(extents), reach.array.item_bytes
-    run, runs, stride, gap, joined = item, 1, item, 0, True
+    run, runs, stride, gap, joined, distant = item, 1, item, 0, True, 1
     for dim in (home.last, *[d for d in range(len(touched) - 1, -1, -1) if d != home.last]) if touched else ():
         size, count = home.shape[dim], min(touched[dim], home.shape[dim])
         if joined or (runs == 1 and stride <= CACHE_LINE):
@@ -40,10 +40,11 @@ def _footprint(reach: Reach, home: Home, extents: Extents) -> Footprint:
             joined = count == size or home.is_copy
         elif count > 1:
             runs, gap = runs * count, gap or stride
+            distant *= count if stride > _RAMP // 2 else 1
         stride *= count if home.is_copy else size
     run = -(-run // CACHE_LINE) * CACHE_LINE
     competing = gcd(gap, _PAGE) if gap and reach.array.is_parameter and runs > 8 else 0
-    return Footprint(run * runs, runs, max(run, competing) * runs)
+    return Footprint(run * runs, distant, max(run, competing) * runs)
 
 
 class Footprints:
