@@ -1,5 +1,6 @@
 """The benchmark's results as Markdown tables and as a plot."""
 
+from functools import partial
 from statistics import geometric_mean
 
 from harness.columns import COLUMNS
@@ -11,6 +12,7 @@ class Report:
         self._names = list(dict.fromkeys(name for _, name in self._rows))
         self._columns = [key for key in COLUMNS if any(key == column for column, _ in self._rows)]
         self._ours = [key for key in self._columns if COLUMNS[key].module == "in_tir"]
+        self._peers = [key for key in self._columns if COLUMNS[key].needs]
         self.failures = [
             f"{key}, {name}: {row['failed']}" for (key, name), row in self._rows.items() if "failed" in row
         ]
@@ -19,7 +21,7 @@ class Report:
         return self._rows.get((key, name), {}).get("ms")
 
     def _fastest_peer(self, name):
-        return min(filter(None, (self._ms(key, name) for key in self._columns if COLUMNS[key].needs)), default=None)
+        return min(filter(None, (self._ms(key, name) for key in self._peers)), default=None)
 
     def _ratios(self, key, baseline):
         pairs = {name: (baseline(name), self._ms(key, name)) for name in self._names}
@@ -53,6 +55,10 @@ class Report:
             for label, summary in (("geometric mean", geometric_mean), ("least", min)):
                 rows.append([f"**{label}**", *(form.format(summary(r.values())) for r, form in ratios.values())])
             parts += ["Speed; more is better.", _table(list(ratios), rows)]
+        for key in (key for key in self._ours if key != "replay"):
+            over = {COLUMNS[peer].title: self._ratios(key, partial(self._ms, peer)) for peer in self._peers}
+            if means := [f"{title} {geometric_mean(each.values()):.2f}x" for title, each in over.items() if each]:
+                parts.append(f"{COLUMNS[key].title}, over each peer, in geometric mean: {', '.join(means)}.")
         if peaks := [row["gflops"] for row in self._rows.values() if "gflops" in row]:
             parts.append(f"The measured peak is {max(peaks):.0f} GFLOPS.")
         return "\n\n".join([*parts, *(f"Failed: {failure}" for failure in self.failures)])
