@@ -14,12 +14,14 @@ from tir.analysis.solver import Model, find_model, small_model, value_in
 from tir.analysis.sources import self_contained
 from tir.analysis.unwritten import reaches_output
 from tir.ir import build
-from tir.ir.dtype import INDEX
+from tir.ir.dtype import INDEX, INT32
 from tir.ir.errors import Counterexample, ProgramError
-from tir.ir.expr import FALSE, Buffer, Expr, Load, Var
+from tir.ir.expr import FALSE, Buffer, Expr, Load, Op, Var
 from tir.ir.index import linear
 from tir.ir.stmt import Block, For, Func, LoopKind, Scalar, Stmt, Store, cached_fact
-from tir.ir.visit import allocated_buffers, own_exprs
+from tir.ir.visit import allocated_buffers, own_exprs, postorder
+
+_HUGE_SIZE = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,8 @@ def _in_bounds(node: Load | Store, context: Context, conditions: tuple[Expr, ...
         model = _violation(build.all_of([build.le(0, index), build.lt(index, where.resolve(dim))]), where)
         if model is False:
             continue
-        if model is True or depends_on_data(index) or not where.certain or not given.isdisjoint(model):
+        unsure = depends_on_data(index) or not where.certain
+        if model is True or unsure or not given.isdisjoint(model) or _wraps_at_huge_sizes(index, model):
             proved = False
             continue
         element = ", ".join(str(value_in(model, linear(where.resolve(i)))) for i in node.indices)
@@ -119,6 +122,13 @@ def _in_bounds(node: Load | Store, context: Context, conditions: tuple[Expr, ...
             f"dimension {number} has extent {dim!r}"
         )
     return proved
+
+
+def _wraps_at_huge_sizes(index: Expr, model: Model) -> bool:
+    """An int32 such as `n * m` may wrap at sizes that few users have, which is no reason to refuse the others."""
+    casts = [node.args[0] for node in postorder(index) if build.is_op(node, Op.CAST) and node.dtype is INT32]
+    wraps = any(exact.dtype is INDEX and abs(value_in(model, linear(exact))) > INT32.hi for exact in casts)
+    return wraps and max(model.values(), default=0) > _HUGE_SIZE
 
 
 def _may_be_unwritten(func: Func, buffer: Buffer) -> bool:

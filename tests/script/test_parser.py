@@ -199,3 +199,35 @@ def test_decorators_see_the_constants_around_them():
                     B[vi] += A[vi, vk]
 
     assert Module["main"] == tir.Schedule(Module).func == tir.parse(CLEAN)
+
+
+@pytest.mark.parametrize("declared", ["n = T.int32()", "n = T.int64()"])
+def test_an_index_near_a_multiple_of_a_size_does_not_wrap(declared):
+    func = tir.parse(f"""
+@T.prim_func
+def main(a: T.handle, b: T.handle):
+    {declared}
+    A = T.match_buffer(a, (2 * n + 4,), "int32")
+    B = T.match_buffer(b, (2 * n + 4,), "int32")
+    for x in range(2 * n + 4):
+        B[x] = A[2 * n + 3 - x]
+""")
+    assert tir.parse(func.script()) == func
+    a, b = np.arange(10, dtype="int32"), np.zeros(10, "int32")
+    tir.build(func)(a, b)
+    assert np.array_equal(b, a[::-1])
+
+
+def test_a_product_of_sizes_that_could_wrap_is_checked_at_run_time():
+    func = tir.parse("""
+@T.prim_func
+def main(a: T.handle, b: T.handle):
+    n, m = T.int32(), T.int32()
+    A = T.match_buffer(a, (n, m), "int32")
+    B = T.match_buffer(b, (n * m,), "int32")
+    for x in range(n * m):
+        B[n * m - 1 - x] = A[x // m, x % m]
+""")
+    a, b = np.arange(6, dtype="int32").reshape(2, 3), np.zeros(6, "int32")
+    tir.build(func)(a, b)
+    assert np.array_equal(b, a.ravel()[::-1])

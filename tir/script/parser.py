@@ -12,6 +12,7 @@ from tir.ir import build
 from tir.ir.dtype import INDEX, INT32, INT64, DType
 from tir.ir.errors import ProgramError
 from tir.ir.expr import TRUE, Buffer, Var, size_var
+from tir.ir.index import linear
 from tir.ir.limits import MAX_SIZE, MAX_SIZE_INT32
 from tir.ir.stmt import AnnotationValue, Block, Func, Scalar
 from tir.ir.visit import allocated_buffers, free_vars
@@ -21,6 +22,7 @@ from tir.script.expressions import dtype_named
 from tir.script.source import Source, callee, read_text, suggestion
 
 _SIZE_LIMITS = {INT32: MAX_SIZE_INT32, INT64: MAX_SIZE}
+_LARGEST_MULTIPLE = 1024
 
 
 def parse(text: str, name: str | None = None) -> Func:
@@ -34,6 +36,24 @@ def load(path: str | os.PathLike[str], name: str | None = None) -> Func:
 
 
 def read_func(source: Source, name: str | None = None, constants: Mapping[str, object] | None = None) -> Func:
+    func = _read_func(source, name, constants, {})
+    # Which int32 arithmetic is exact follows from the sizes' limits, and those from the shapes.
+    return _read_func(source, name, constants, limits) if (limits := _tighter_limits(func)) else func
+
+
+def _tighter_limits(func: Func) -> dict[str, int]:
+    """Where a parameter's dimension is a multiple of an int32 size, the limit applies to that multiple."""
+    limits: dict[str, int] = {}
+    for dim in [dim for buffer in func.buffers for dim in buffer.dims if dim.vars]:
+        for size, factor in linear(dim).terms.items():
+            if isinstance(size, Var) and size.hi == MAX_SIZE_INT32 and 1 < factor <= _LARGEST_MULTIPLE:
+                limits[size.name] = min(size.hi // factor, limits.get(size.name, size.hi))
+    return limits
+
+
+def _read_func(
+    source: Source, name: str | None, constants: Mapping[str, object] | None, limits: Mapping[str, int]
+) -> Func:
     statements = source.statements()
     found = list(_definitions(statements))
     marked = [(node, before) for node, before in found if "prim_func" in map(callee, node.decorator_list)]
@@ -48,7 +68,7 @@ def read_func(source: Source, name: str | None = None, constants: Mapping[str, o
             message += "; to read a file, use tir.load"
         raise source.error(statements[0] if statements else ast.Pass(), message)
     node, before = functions[name or "main"]
-    reader = _FuncReader(source, dict(constants or {}))
+    reader = _FuncReader(source, dict(constants or {}), limits)
     try:
         for statement in before:
             if statement.lineno < node.lineno:
@@ -87,8 +107,9 @@ def _pairs(node: ast.stmt) -> list[tuple[str, ast.expr]]:
 
 
 class _FuncReader(BlockReader):
-    def __init__(self, source: Source, scope: dict[str, object]) -> None:
+    def __init__(self, source: Source, scope: dict[str, object], limits: Mapping[str, int]) -> None:
         super().__init__(source, scope)
+        self._limits = limits
         self._attrs: dict[str, AnnotationValue] = {}
         self._sizes: list[Var] = []
         self._matches: dict[str, tuple[str, dict[str, ast.expr]]] = {}  # By handle: the buffer's name and arguments.
@@ -110,10 +131,13 @@ class _FuncReader(BlockReader):
                 self.scope.pop(part.id, None)
         self.scope.update(values)
 
+    def _size_var(self, name: str, dtype: DType) -> Var:
+        return size_var(name, self._limits.get(name, _SIZE_LIMITS[dtype]))
+
     def _size(self, name: str, dtype: DType) -> object:
         if dtype is not INT32 and dtype is not INT64:
             raise ProgramError(f"a size is an int32 or an int64, not {dtype}")
-        self._sizes.append(size_var(name, _SIZE_LIMITS[dtype]))
+        self._sizes.append(self._size_var(name, dtype))
         return build.cast(dtype, self._sizes[-1])
 
     def func(self, node: ast.FunctionDef) -> Func:
@@ -182,7 +206,7 @@ class _FuncReader(BlockReader):
 
     def _scalar(self, name: str, dtype: DType, is_size: bool) -> Scalar:
         if dtype is INT32 or dtype is INT64:
-            var = size_var(name, _SIZE_LIMITS[dtype]) if is_size else Var(name, INDEX, dtype.lo, dtype.hi)
+            var = self._size_var(name, dtype) if is_size else Var(name, INDEX, dtype.lo, dtype.hi)
         elif is_size:
             raise ProgramError(f"the size {name} must be an int32 or an int64, not {dtype}")
         else:
