@@ -17,8 +17,8 @@ from tir.ir import build
 from tir.ir.dtype import INDEX
 from tir.ir.expr import Buffer, Const, Expr, Op, Var
 from tir.ir.index import Linear, at_least_zero, simplify, slack
-from tir.ir.stmt import Func
-from tir.ir.visit import substitute
+from tir.ir.stmt import For, Func, Stmt
+from tir.ir.visit import children, holders, substitute, used_buffers
 
 _NOT_EVIDENT = Unknown("arithmetic alone does not show it")
 
@@ -159,6 +159,19 @@ def self_contained(group: Sequence[Access], depth: int, quick: bool = False) -> 
 def private(func: Func, buffer: Buffer, loop: Var, quick: bool = False) -> Answer:
     """Could each iteration of `loop` have its own `buffer`? It must write all it reads, and nothing outside use it."""
     group = accesses(func, buffer)
-    if buffer in func.params or not group or not all(access.under(loop) for access in group):
+    if buffer in func.params or not group or not _named_only_in(func, group, loop):
         return Unknown(f"{buffer.name} is used outside loop {loop.name}")
     return self_contained(group, [outer.var for outer in group[0].loops].index(loop) + 1, quick)
+
+
+def _named_only_in(func: Func, group: Sequence[Access], loop: Var) -> bool:
+    """Even a use that can never run counts, since the allocation could not move past it."""
+    if not all(access.under(loop) for access in group):
+        return False
+    stmt: Stmt = func.root
+    while not (isinstance(stmt, For) and stmt.var is loop):
+        users = holders(used_buffers, group[0].buffer, stmt)
+        if len(users) != 1:
+            return False
+        stmt = children(stmt)[users[0]]
+    return True

@@ -46,3 +46,34 @@ def main(A: T.Buffer((2, 3), "int32"), B: T.Buffer((2, 3), "int32")):
     sch.compute_at("B", sch.get_loops(copy)[0])
     arrays = [np.arange(6, dtype="int32").reshape(2, 3), np.zeros((2, 3), "int32")]
     assert_same_answer(sch.original, sch, arrays, compiled=True)
+
+
+DEAD_READ = """
+@T.prim_func
+def main(A: T.Buffer((64, 8), "int32"), B: T.Buffer((64, 8), "int32"), C: T.Buffer((4,), "int32")):
+    row = T.alloc_buffer((8,), "int32")
+    for i in range(64):
+        for j in range(8):
+            row[j] = A[i, j]
+        for j in range(8):
+            with T.block("B"):
+                vi, vj = T.axis.remap("SS", [i, j])
+                B[vi, vj] = row[7 - vj]
+    for k in range(2):
+        with T.block("C"):
+            vk = T.axis.spatial(4, k * 2)
+            C[vk] = T.if_then_else(vk % 2 == 1, row[0], 1)
+"""
+
+
+def test_a_read_that_never_runs_still_keeps_a_temporary_outside_the_loop():
+    sch = tir.Schedule(tir.parse(DEAD_READ))
+    with pytest.raises(tir.ScheduleError):
+        sch.parallel(sch.get_loops("B")[0])
+
+
+def test_a_buffer_that_is_only_listed_as_read_follows_its_new_layout():
+    text = DEAD_READ.replace("C[vk] = T.if_then_else(vk % 2 == 1, row[0], 1)", "T.reads(row[0])\n            C[vk] = 1")
+    sch = tir.Schedule(tir.parse(text))
+    sch.transform_layout("B", "row", lambda j: (j // 2, j % 2))
+    assert tir.parse(sch.func.script()) == sch.func

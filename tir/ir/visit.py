@@ -235,7 +235,7 @@ def redirect(
                 return replace(stmt, reads=reads, writes=writes)
         return stmt
 
-    return transform(body, rule, lambda stmt: old in used_buffers(stmt))
+    return transform(body, rule, lambda stmt: old in used_buffers(stmt) or old in _listed_buffers(stmt))
 
 
 def clone(body: Body, values: Mapping[Var, Expr] | None = None) -> Body:
@@ -310,6 +310,13 @@ def stored_buffers(stmt: Stmt) -> dict[Buffer, None]:
         return {stmt.buffer: None}
     inner = children(stmt)
     return stored_buffers(inner[0]) if len(inner) == 1 else _merged(child_facts(stored_buffers, stmt))
+
+
+@cached_fact
+def _listed_buffers(stmt: Stmt) -> dict[Buffer, None]:
+    """Those that the blocks in a statement list as read or written, which they need not use."""
+    own = (*(stmt.reads or ()), *(stmt.writes or ())) if isinstance(stmt, Block) else ()
+    return _merged([own, *child_facts(_listed_buffers, stmt)])
 
 
 @cached_fact
