@@ -69,7 +69,7 @@ def _holds_for(func: Func, block: Block, buffer: Buffer, level: Var | None, same
     group = accesses(func, buffer)
     own = next((access for access in group if access.is_write and access.inside(block)), None)
     if own is None:
-        return PROVED
+        return PROVED if level is None else Unknown(f"the block never writes {buffer.name}")
     if level is not None:
         if not own.under(level):
             return Unknown(f"loop {level.name} is not around the block, and storage cannot be inside the compute level")

@@ -77,3 +77,9 @@ def test_a_buffer_that_is_only_listed_as_read_follows_its_new_layout():
     sch = tir.Schedule(tir.parse(text))
     sch.transform_layout("B", "row", lambda j: (j // 2, j % 2))
     assert tir.parse(sch.func.script()) == sch.func
+
+
+def test_a_block_that_never_runs_takes_no_storage_level():
+    sch = tir.Schedule(tir.parse(DEAD_READ.replace("C[vk] =", "T.where(k > 5)\n            C[vk] =")))
+    with pytest.raises(tir.ScheduleError, match="never writes"):
+        sch.store_at("C", sch.get_loops("C")[0])
