@@ -43,7 +43,7 @@ def covered(read: Access, sources: Sequence[Access], depth: int, quick: bool = F
     if len(sure) < len(sources) or read.data or not read.context.certain:
         return Unknown(f"which elements of {read.buffer.name} are written before they are read depends on the data")
     text = f"{instance_text(read, iteration(read, model))} {element_text(read, model)}, which is not written before it"
-    if depth:
+    if 0 < depth <= len(read.loops):
         text += f" in that iteration of {read.loops[depth - 1].var.name}"
     return counterexample(read, model, text)
 

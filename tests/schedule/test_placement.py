@@ -83,3 +83,23 @@ def test_a_block_that_never_runs_takes_no_storage_level():
     sch = tir.Schedule(tir.parse(DEAD_READ.replace("C[vk] =", "T.where(k > 5)\n            C[vk] =")))
     with pytest.raises(tir.ScheduleError, match="never writes"):
         sch.store_at("C", sch.get_loops("C")[0])
+
+
+def test_a_cache_is_refused_for_a_reader_outside_the_loop_of_two_writers():
+    sch = tir.Schedule(
+        tir.parse("""
+@T.prim_func
+def main(A: T.Buffer((4,), "int32"), B: T.Buffer((1,), "int32")):
+    for i in range(4):
+        with T.block("first"):
+            vi = T.axis.spatial(4, i)
+            A[vi] = 1
+        with T.block("second"):
+            vi = T.axis.spatial(4, i)
+            A[vi] = 2
+    with T.block("B"):
+        B[0] = A[0]
+""")
+    )
+    with pytest.raises(tir.ScheduleError):
+        sch.cache_write("first", 0, "global", ["B"])
