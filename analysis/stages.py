@@ -115,7 +115,7 @@ def runs_whole_points(block: Block, context: Context, depth: int) -> Answer:
     indices = tuple(linear(others[a.var]) if a.var in others else i for a, i in zip(block.axes, points.indices))
     inside = points.context.assuming(
         *[build.le(a.start, others[a.var]) for a in serial],
-        *[build.lt(others[a.var], build.add(a.start, a.extent)) for a in serial],
+        *[build.lt(others[a.var], a.end) for a in serial],
     )
     answer = includes(points, replace(points, indices=indices, context=inside), depth)
     if answer is PROVED:

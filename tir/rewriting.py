@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec
 
 from tir.codegen.lower import register_pass
+from tir.codegen.passes.nests import with_body
 from tir.ir import build
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import Apply, Buffer, Const, Expr, Load, Op, Var
@@ -35,16 +35,12 @@ _registered: set[str] = set()
 
 def rewrite_statements(func: Func, rule: Callable[[Stmt], Stmt | tuple[Stmt, ...] | None]) -> Func:
     """Applies `rule` from the inside out. It gives a statement's replacement, several, or None to keep it."""
-    return _with_body(func, transform(func.root.body, rule))
+    return with_body(func, transform(func.root.body, rule))
 
 
 def rewrite_expressions(func: Func, rule: Callable[[Expr], Expr | None]) -> Func:
     """Applies `rule` to each node from the leaves up. It gives the replacement, or None to keep the node."""
-    return _with_body(func, map_exprs(func.root.body, lambda expr: rewrite(expr, rule)))
-
-
-def _with_body(func: Func, body: tuple[Stmt, ...]) -> Func:
-    return func if body == func.root.body else replace(func, root=replace(func.root, body=body))
+    return with_body(func, map_exprs(func.root.body, lambda expr: rewrite(expr, rule)))
 
 
 def register_primitive(

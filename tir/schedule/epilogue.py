@@ -40,7 +40,7 @@ def fuse_reduction_epilogue(func: Func, reduction_block: BlockRef, epilogue_bloc
     store, wanted = at_producer(consumer, producer, result, result, action)
     if store.buffer in stored_buffers(block):
         raise ScheduleError(f"cannot {action}: both write {store.buffer.name}")
-    last = [simplify(build.eq(axis.var, build.sub(build.add(axis.start, axis.extent), 1))) for axis in terms]
+    last = [simplify(build.eq(axis.var, build.sub(axis.end, 1))) for axis in terms]
     when = build.all_of([*last, *wanted])
     merged = replace(block, body=(*block.body, store if when is TRUE else If(when, (store,))), storage=None)
     after = find_block(consumer.removed(), block.id).replaced(merged)

@@ -135,7 +135,7 @@ class _Use:
         outer = Gap.first(self.site.scope).visible
         if not all(index.vars <= {*outer, *[axis.var for axis in axes]} for index in self.indices):
             raise ScheduleError(f"cannot {self.action}: its indices use a loop directly, not through an axis")
-        if not all(build.add(axis.start, axis.extent).vars <= set(sizes) for axis in axes):
+        if not all(axis.end.vars <= set(sizes) for axis in axes):
             raise ScheduleError(f"cannot {self.action}: the extent of an axis changes as the program runs")
         if self.writing:  # Two points that meet in the buffer would not meet in the copy.
             slots_of(outer, self.buffer.name, axes, self.indices, self.action)
