@@ -13,17 +13,21 @@ from pathlib import Path
 
 from harness.columns import COLUMNS
 from harness.report import Report
-from harness.workloads import EXTRA_NAMES, NAMES
+from harness.workloads import EXTRA_NAMES, LAYER_NAMES, NAMES
 
 import tir
 
 HERE = Path(__file__).resolve().parent
+AVX2 = {"BENCHMARK_AVX2": "1", "ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+AVX2 |= {"MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 
 
 def options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"by default {', '.join(NAMES)}")
     parser.add_argument("--extras", action="store_true", help=f"run {', '.join(EXTRA_NAMES)} instead")
+    parser.add_argument("--layers", action="store_true", help=f"run {', '.join(LAYER_NAMES)} instead")
+    parser.add_argument("--avx2", action="store_true", help="hold tir, PyTorch and Halide to AVX2; TVM is left out")
     parser.add_argument("--columns", type=lambda text: text.split(","), help=f"some of {','.join(COLUMNS)}")
     parser.add_argument("--tune", type=float, metavar="SECONDS", help="add tir.tune, with this long for each workload")
     parser.add_argument(
@@ -33,10 +37,11 @@ def options():
     parser.add_argument("--results", type=Path, help="add the rows to this file of JSON lines, and report all of it")
     parser.add_argument("--plot", type=Path, help="draw the speeds in this image; needs matplotlib")
     args = parser.parse_args()
-    args.workloads = args.workloads or (EXTRA_NAMES if args.extras else NAMES)
+    args.workloads = args.workloads or EXTRA_NAMES * args.extras + LAYER_NAMES * args.layers or NAMES
     args.columns = args.columns or [key for key in COLUMNS if key != "tuned" or args.tune]
+    args.columns = [key for key in args.columns if key != "tvm" or not args.avx2]
     if unknown := [
-        *(n for n in args.workloads if n not in NAMES + EXTRA_NAMES),
+        *(n for n in args.workloads if n not in NAMES + EXTRA_NAMES + LAYER_NAMES),
         *(key for key in args.columns if key not in COLUMNS),
     ]:
         parser.error(f"there is no workload or column named {unknown[0]}")
@@ -58,6 +63,7 @@ def measure(key, args):
     settings = dict.fromkeys(("OMP_NUM_THREADS", "TVM_NUM_THREADS", "HL_NUM_THREADS"), threads)
     # numpy only checks the results, and its threads would spin through the next timing.
     settings |= {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join([str(HERE), str(HERE.parent)])}
+    settings |= AVX2 if args.avx2 else {}
     rows, names = [], list(args.workloads)
     while left := names[len(rows) :]:
         command = [python, "-m", "harness.columns", key, str(args.seconds), str(args.tune or 60), *left]

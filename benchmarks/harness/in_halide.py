@@ -15,11 +15,12 @@ import tir
 from tir.ir.build import is_op
 from tir.ir.expr import Const, Load, Op, Var
 from tir.ir.stmt import AxisKind, Block
-from tir.ir.visit import walk
+from tir.ir.visit import loads_in, walk
 
 # The autoschedulers round these pipelines' reads up past the input, so they get a padded copy of it.
 _MARGINS = {"harris": 64, "stencil_chain": 64}
-_TYPES = {"index": hl.Int(32), "float32": hl.Float(32)}
+_AVX2 = "x86-64-linux-sse41-avx-avx2-fma-f16c"
+_TYPES = {"index": hl.Int(32), "float32": hl.Float(32), "float64": hl.Float(64), "int64": hl.Int(64)}
 _TYPES |= {f"{sign}int{bits}": kind(bits) for sign, kind in (("", hl.Int), ("u", hl.UInt)) for bits in (8, 16, 32)}
 _OPERATORS = {
     Op.ADD: operator.add,
@@ -30,6 +31,11 @@ _OPERATORS = {
     Op.FLOORMOD: operator.mod,
     Op.MIN: hl.min,
     Op.MAX: hl.max,
+    Op.NEG: operator.neg,
+    Op.LT: operator.lt,
+    Op.ABS: lambda x: hl.cast(hl.Expr(x).type(), hl.abs(x)),
+    Op.FLOOR: hl.floor,
+    Op.LOG: hl.log,
     Op.EXP: hl.exp,
     Op.ERF: hl.erf,
     Op.SQRT: hl.sqrt,
@@ -42,7 +48,7 @@ def _expression(expr, known):
     if isinstance(expr, Var):
         return known[expr]
     if isinstance(expr, Const):
-        return hl.f32(expr.value) if expr.dtype.is_float else hl.cast(_TYPES[expr.dtype], expr.value)
+        return hl.cast(_TYPES[expr.dtype], hl.f64(expr.value) if expr.dtype.is_float else expr.value)
     if isinstance(expr, Load):
         source, indices = known[expr.buffer], expr.indices
         if all(is_op(index, Op.MAX) for index in indices):  # max(min(index, last), 0)
@@ -54,7 +60,10 @@ def _expression(expr, known):
         return source[at[::-1]]
     if expr.op is Op.CAST:
         return hl.cast(_TYPES[expr.dtype], _expression(expr.args[0], known))
-    if expr.op is Op.IF_THEN_ELSE:  # The workloads use it only to pad with a constant.
+    if expr.op is Op.IF_THEN_ELSE and not isinstance(expr.args[2], Const):  # Halide evaluates both sides.
+        clamped = {load.buffer: _with_edges(known[load.buffer], load.buffer) for load in loads_in(expr)}
+        return hl.select(*[_expression(arg, known | clamped) for arg in expr.args])
+    if expr.op is Op.IF_THEN_ELSE:  # It pads with a constant.
         _, load, outside = expr.args
         padded = hl.BoundaryConditions.constant_exterior(known[load.buffer], _expression(outside, known))
         return _expression(load, known | {load.buffer: padded})
@@ -82,6 +91,14 @@ def _argmax(block, known, image, output):
     known[output][row] = hl.argmax(known[image][_reduction_domain(block, known)[0], row])[0]
 
 
+def _cumsum(block, known, image, output):
+    """A scan, which Halide writes as an update."""
+    column, row, later = hl.Var("column"), hl.Var("row"), hl.RDom([(1, image.shape[1] - 1)])
+    sums = known[output] = hl.Func(block.name)
+    sums[column, row] = known[image][column, row]
+    sums[later.x, row] += sums[later.x - 1, row]
+
+
 def _stage(block, known):
     (store,) = block.body
     at = [hl.Var(f"d{number}") for number in range(len(store.indices))]
@@ -99,6 +116,9 @@ def _stage(block, known):
     known[store.buffer] = result
 
 
+_BY_HAND = {"argmax": _argmax, "cumsum": _cumsum}
+
+
 def _fix_layout(parameter, shape, margin):
     stride = 1
     for dimension, extent in enumerate(reversed(shape)):
@@ -114,15 +134,16 @@ def _compile(name, autoscheduler, library):
         _fix_layout(known[buffer], buffer.shape, _MARGINS.get(name, 0))
         known[buffer].set_estimates(_ranges(buffer.shape))
     for block in walk(*func.root.body):
-        if isinstance(block, Block) and name == "argmax":
-            _argmax(block, known, *func.params)
+        if isinstance(block, Block) and name in _BY_HAND:
+            _BY_HAND[name](block, known, *func.params)
         elif isinstance(block, Block):
             _stage(block, known)
     _fix_layout(known[output].output_buffer(), output.shape, 0)
     known[output].set_estimates(_ranges(output.shape))
     (plugin,) = Path(hl.__file__).parent.glob(f"lib*/libautoschedule_{autoscheduler.lower()}.so")
     hl.load_plugin(str(plugin))
-    target = hl.get_host_target().with_feature(hl.TargetFeature.NoAsserts).with_feature(hl.TargetFeature.NoBoundsQuery)
+    target = hl.get_host_target() if workloads.target().cpu else hl.Target(_AVX2)
+    target = target.with_feature(hl.TargetFeature.NoAsserts).with_feature(hl.TargetFeature.NoBoundsQuery)
     pipeline = hl.Pipeline(known[output])
     options = hl.AutoschedulerParams(autoscheduler, {"parallelism": str(tir.Target.host().cores)})
     pipeline.apply_autoscheduler(target, options)

@@ -10,7 +10,7 @@ import tir
 
 def hand_schedule(name, func):
     schedules = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "hand_schedules.py"))["SCHEDULES"]
-    return schedules[name](func, tir.Target.host()) if name in schedules else None
+    return schedules[name](func, workloads.target()) if name in schedules else None
 
 
 def _schedule(name, how, seconds):
@@ -18,9 +18,9 @@ def _schedule(name, how, seconds):
     if how == "hand":
         return hand_schedule(name, func)
     if how == "auto":
-        return tir.autoschedule(func)
+        return tir.autoschedule(func, target=workloads.target())
     if how == "tuned":
-        return tir.tune(func, seconds=seconds)
+        return tir.tune(func, seconds=seconds, target=workloads.target())
     if not (trace := workloads.tvm_trace(name)):
         return None
     schedule = tir.Schedule(func)
@@ -31,7 +31,7 @@ def _schedule(name, how, seconds):
 def prepare(name, arrays, how, seconds=None):
     if not (schedule := _schedule(name, how, seconds)):
         return None
-    kernel = tir.build(schedule)
+    kernel = tir.build(schedule, target=workloads.target())
 
     def call():
         kernel(*arrays)

@@ -1,9 +1,10 @@
 """The workloads as a user of PyTorch would write them. Each allocates its output, as PyTorch does."""
 
 import os
+from functools import partial
 
 import torch
-from harness import extras, workloads
+from harness import extras, layers, workloads
 from torch.nn import functional
 
 from tir.codegen.cache import Cache
@@ -47,11 +48,46 @@ _FUNCTIONS = {
 }
 
 
+def _conv2d(x, w, size, stride=1, groups=1, **_):
+    return functional.conv2d(x, w, None, stride, size // 2, groups=groups)
+
+
+def _int8_conv(x, w):
+    """It has no convolution that gives the integer sums, so this multiplies the unfolded image, made signed."""
+    rows = (x ^ 128).view(torch.int8).unfold(0, 3, 1).unfold(1, 3, 1).permute(0, 1, 3, 4, 2).reshape(56 * 56, -1)
+    return (torch._int_mm(rows, w.view(-1, 64)) + 128 * w.sum((0, 1, 2), dtype=torch.int32)).view(56, 56, 64)
+
+
+_LAYERS = {
+    "conv2d": _conv2d,
+    "conv1d": lambda x, w: functional.conv1d(x, w, padding=2),
+    "conv_transpose": lambda x, w: functional.conv_transpose2d(x, w, stride=2, padding=1),
+    "product": lambda a, b, transposed=False, **_: a @ (b.T if transposed else b),
+    "int8_linear": lambda a, b, **_: torch._int_mm(a, b.T),
+    "int8_conv": _int8_conv,
+    "batch_norm": lambda x, gain, shift, **_: functional.batch_norm(x, None, None, gain, shift, training=True),
+    "log_softmax": lambda x: torch.log_softmax(x, 1),
+    "cross_entropy": lambda x, labels: functional.cross_entropy(x, labels, reduction="none"),
+    "average_pool": lambda x, size, image: (
+        x.mean((2, 3), keepdim=True) if size == image[2] else functional.avg_pool2d(x, size)
+    ),
+    "resize": lambda x: functional.interpolate(x[None], (300, 400), mode="bilinear")[0],
+    "sobel": lambda image: layers.edges(image.short()).to(torch.uint8),
+    "to_planes": lambda x, mean, scale: ((x * (1 / 255) - mean) * scale).permute(2, 0, 1).contiguous(),
+    "full_sum": lambda x: torch.linalg.vector_norm(x, 1)[None],
+    "cumsum": lambda x: x.cumsum(1),
+    "rotary": lambda x, cos, sin: x * cos + torch.cat([-x[..., 64:], x[..., :64]], -1) * sin,
+}
+_FUNCTIONS |= {name: partial(_LAYERS[kind], **options) for name, (kind, options) in layers.KINDS.items()}
+
+
 def prepare(name, arrays, compiled):
     torch.set_grad_enabled(False)
     function, tensors = _FUNCTIONS[name], [torch.from_numpy(array) for array in arrays[:-1]]
     if compiled:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Cache().folder / "benchmark" / "inductor")
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(
+            Cache().folder / "benchmark" / f"inductor-{workloads.target().name}"
+        )
         torch.compiler.reset()
         function = torch.compile(function, dynamic=False)
     return lambda: function(*tensors).numpy()

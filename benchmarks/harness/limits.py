@@ -10,7 +10,6 @@ import numpy as np
 from harness import workloads
 from harness.timing import milliseconds
 
-import tir
 from tir.codegen.arguments import aligned_zeros
 from tir.codegen.compiler import Compiler
 from tir.ir.build import is_op
@@ -21,7 +20,7 @@ from tir.ir.visit import walk
 
 @cache
 def _library():
-    target = tir.Target.host()
+    target = workloads.target()
     flags = ("-O2", "-fopenmp", "-ffp-contract=fast", f"-DBYTES={target.vector_bytes}", *target.flags)
     with tempfile.TemporaryDirectory() as folder:
         path = Compiler.find().shared_library(Path(__file__).with_suffix(".c").read_text(), flags, Path(folder))
@@ -56,7 +55,7 @@ def _moving_time(arrays):
     length = (read + written) // (streams + 1)
     source, target = aligned_zeros([streams * length], "uint8"), aligned_zeros([length], "uint8")
     source[...] = 1  # Pages that were never written are all one page.
-    args = source.ctypes.data, target.ctypes.data, length // tir.Target.host().vector_bytes, streams
+    args = source.ctypes.data, target.ctypes.data, length // workloads.target().vector_bytes, streams
     return milliseconds(lambda: _library().move(*args), 0.1)
 
 

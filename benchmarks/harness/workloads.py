@@ -3,10 +3,11 @@
 import hashlib
 import inspect
 import math
+import os
 from pathlib import Path
 
 import numpy as np
-from harness import extras
+from harness import extras, layers
 from numpy.lib.stride_tricks import sliding_window_view
 
 import tir
@@ -18,28 +19,36 @@ NAMES = (
     *("matmul", "matmul_odd", "dense_gelu", "attention", "conv_relu", "depthwise"),
     *("softmax", "layernorm", "blur", "harris", "unsharp", "stencil_chain"),
 )
-EXTRA_NAMES = tuple(extras.PROGRAMS)
+EXTRA_NAMES, LAYER_NAMES = tuple(extras.PROGRAMS), tuple(layers.PROGRAMS)
 BINOMIAL = [math.comb(6, k) / 64 for k in range(7)]
 
 
+def target():
+    """This machine, or the same with AVX2 alone where `kernels.py --avx2` asks for that."""
+    host = tir.Target.host()
+    return tir.Target("x86-64-v3", host.cores, host.caches) if os.environ.get("BENCHMARK_AVX2") else host
+
+
 def program(name):
-    return extras.PROGRAMS[name]() if name in EXTRA_NAMES else tir.load(FOLDER / f"{name}.py")
+    return tir.load(FOLDER / f"{name}.py") if name in NAMES else (extras.PROGRAMS | layers.PROGRAMS)[name]()
 
 
 def source(name):
+    if name in LAYER_NAMES:
+        return program(name).script()
     return inspect.getsource(extras.PROGRAMS[name]) if name in EXTRA_NAMES else (FOLDER / f"{name}.py").read_text()
 
 
 def tvm_trace(name):
     """The best trace that TVM's tuner found for this instruction set. It found none for some workloads."""
-    kind = "avx512" if tir.Target.host().vector_bytes == 64 else "avx2"
+    kind = "avx512" if target().vector_bytes == 64 else "avx2"
     path = FOLDER / "tvm_tuned" / kind / f"{name}.json"
     return path if path.exists() else None
 
 
 def kept(name, what, *versions):
     """A path in the user's cache, for something made from a workload by the given versions of tools and sources."""
-    made_from = source(name), tir.Target.host().cpu, tir.Target.host().cores, versions
+    made_from = source(name), target().cpu, target().cores, versions
     folder = Cache().folder / "benchmark"
     folder.mkdir(exist_ok=True)
     return folder / f"{name}-{hashlib.sha256(repr(made_from).encode()).hexdigest()[:16]}-{what}"
@@ -122,7 +131,8 @@ def _normalised(x):
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
 
 
-_ANSWERS = extras.ANSWERS | {
+_ANSWERS = extras.ANSWERS | layers.ANSWERS
+_ANSWERS |= {
     "matmul": np.matmul,
     "matmul_odd": np.matmul,
     "dense_gelu": lambda x, w, bias: _gelu(x @ w.T + bias),
