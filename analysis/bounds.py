@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import gcd
 
 from tir.analysis.accesses import Datum
 from tir.analysis.answers import PROVED
-from tir.analysis.solver import find_model
+from tir.analysis.solver import find_model, multiplied
 from tir.ir import build
 from tir.ir.dtype import INDEX
 from tir.ir.expr import TRUE, Apply, Const, Expr, Op, Var
-from tir.ir.index import Linear, constant, linear, product, simplify, slack, weighted_sum
+from tir.ir.index import (
+    Linear,
+    constant,
+    exact_quotient,
+    factors_of,
+    linear,
+    monomial,
+    product,
+    simplify,
+    slack,
+    weighted_sum,
+)
 from tir.ir.stmt import For
+from tir.ir.visit import postorder, rewrite
 
-_SEARCH_DEPTH = 4
-_SEARCH_STEPS = 60
+_QUICK_SEARCH = 4, 60  # Depth and steps.
+_LONG_SEARCH = 9, 600  # For products of unknowns, on which z3 mostly gives up.
 
 
 def holds(claim: Expr, given: Sequence[Expr] = (), quick: bool = False) -> bool:
@@ -23,22 +35,43 @@ def holds(claim: Expr, given: Sequence[Expr] = (), quick: bool = False) -> bool:
 
     Loads in them must not change between the places where they are evaluated.
     """
-    open_parts = [part for part in build.conjuncts(simplify(claim)) if not _evident(part, given)]
+    open_parts = _open_parts(claim, given, _QUICK_SEARCH)
+    if open_parts and not quick and any(map(multiplied, postorder(*open_parts))):
+        open_parts = _open_parts(_reduced(build.all_of(open_parts), given), given, _LONG_SEARCH)
     if not open_parts:
         return True
     return not quick and find_model([*given, build.negate(build.all_of(open_parts))]) is PROVED
 
 
-def _evident(claim: Expr, given: Sequence[Expr]) -> bool:
+def _open_parts(claim: Expr, given: Sequence[Expr], effort: tuple[int, int]) -> list[Expr]:
+    return [part for part in build.conjuncts(simplify(claim)) if not _evident(part, given, effort)]
+
+
+def _reduced(claim: Expr, given: Sequence[Expr]) -> Expr:
+    """Without the divisions by a size of values that are below it."""
+
+    def rule(expr: Expr) -> Expr | None:
+        expr = simplify(expr)
+        if multiplied(expr) and not build.is_op(expr, Op.MUL):
+            below = build.all_of([build.le(0, expr.args[0]), build.lt(*expr.args)])
+            if not _open_parts(below, given, _LONG_SEARCH):
+                return expr.args[0] if build.is_op(expr, Op.FLOORMOD) else Const(0)
+        return expr
+
+    return rewrite(claim, rule)
+
+
+def _evident(claim: Expr, given: Sequence[Expr], effort: tuple[int, int]) -> bool:
     if claim is TRUE or claim in given:
         return True
     if build.is_op(claim, Op.OR):
-        return any(holds(side, given, quick=True) for side in claim.args)
+        return any(not _open_parts(side, given, effort) for side in claim.args)
     goals = _inequalities(claim)
     if not goals and build.is_op(claim, Op.NE) and claim.args[0].dtype is INDEX:
-        return _evident(build.lt(*claim.args), given) or _evident(build.lt(*reversed(claim.args)), given)
+        return any(_evident(build.lt(*sides), given, effort) for sides in (claim.args, claim.args[::-1]))
     facts = [form for condition in given for form in _inequalities(condition)]
-    return bool(goals) and all(_nonnegative(goal, facts, _SEARCH_DEPTH, [_SEARCH_STEPS]) for goal in goals)
+    depth, steps = effort
+    return bool(goals) and all(_nonnegative(goal, facts, depth, [steps]) for goal in goals)
 
 
 def _inequalities(condition: Expr) -> list[Linear]:
@@ -65,12 +98,17 @@ def _nonnegative(goal: Linear, facts: list[Linear], depth: int, steps: list[int]
             cleared = dividend + product(rest, divisor) if c > 0 else product(rest + 1, divisor) - dividend - 1
             if _nonnegative(cleared, facts, depth, steps):
                 return True
+    for scale, count, rest in _common_factors(goal):
+        # As with digits: if `count` is at least 1, `scale * count + rest` is at least `scale + rest`.
+        for least in (1, 0):
+            if all(_nonnegative(part, facts, depth - 1, steps) for part in (count - least, scale * least + rest)):
+                return True
     options = []
     for atom, c in goal.terms.items():
-        for fact in (*facts, *_axioms(atom)):
+        for fact in (*facts, *_axioms(atom), *_multiplied_facts(atom, facts)):
             if (k := fact.terms.get(atom, 0)) * c > 0:
-                scale, weight = abs(k) // gcd(k, c), abs(c) // gcd(k, c)
-                options.append(weighted_sum(((goal, scale), (fact, -weight)), scale - 1))
+                times, weight = abs(k) // gcd(k, c), abs(c) // gcd(k, c)
+                options.append(weighted_sum(((goal, times), (fact, -weight)), times - 1))
     if any(option.lo >= 0 for option in options):
         return True
     for atom, c in goal.terms.items():
@@ -79,6 +117,25 @@ def _nonnegative(goal: Linear, facts: list[Linear], depth: int, steps: list[int]
             return all(_nonnegative(case, facts, depth, steps) for case in cases)
     options = sorted(dict.fromkeys(options), key=lambda option: len(option.terms))
     return any(_nonnegative(option, facts, depth - 1, steps) for option in options[:4])
+
+
+def _common_factors(form: Linear) -> Iterator[tuple[Linear, Linear, Linear]]:
+    """Each (scale, count, rest) with `form == scale * count + rest`, for a positive factor of several products."""
+    products = {atom: factors_of(atom) for atom in form.terms if build.is_op(atom, Op.MUL)}
+    for factor in {factor: None for factors in products.values() for factor in factors if factor.lo > 0}:
+        multiples = Linear({atom: form.terms[atom] for atom, factors in products.items() if factor in factors})
+        if len(multiples.terms) > 1 and (count := exact_quotient(multiples, linear(factor))):
+            yield linear(factor), count, form - multiples
+
+
+def _multiplied_facts(atom: Expr, facts: list[Linear]) -> Iterator[Linear]:
+    """For a product, what is known of each factor times the others, if those are not negative."""
+    factors = factors_of(atom)
+    for number, factor in enumerate(factors if len(factors) > 1 else ()):
+        yield from _axioms(factor)
+        if (others := monomial(factors[:number] + factors[number + 1 :])).lo >= 0:
+            ends = linear(factor) - factor.lo, -linear(factor) + factor.hi
+            yield from (product(fact, others) for fact in (*facts, *_axioms(factor), *ends) if factor in fact.terms)
 
 
 def _axioms(atom: Expr) -> list[Linear]:

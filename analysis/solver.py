@@ -12,19 +12,20 @@ from typing import Any, TypeAlias
 from tir.analysis.answers import PROVED, Proved, Unknown
 from tir.analysis.smt import Scope
 from tir.ir.build import le
-from tir.ir.expr import Const, Expr, Var
+from tir.ir.dtype import INDEX
+from tir.ir.expr import Apply, Const, Expr, Op, Var
 from tir.ir.index import Linear, linear
-from tir.ir.visit import substitute
+from tir.ir.visit import postorder, substitute
 
 PROOF_BUDGET = 3_000_000  # z3's work units, so that the machine's load cannot change an answer.
+_TRIAL_SIZES = 2, 19
 Model: TypeAlias = dict[Var, int]
+Absent: TypeAlias = Sequence[tuple[Sequence[Var], Sequence[Expr]]]
 z3_lock = threading.RLock()  # z3 is not thread-safe.
 os.register_at_fork(before=z3_lock.acquire, after_in_parent=z3_lock.release, after_in_child=z3_lock.release)
 
 
-def find_model(
-    conditions: Sequence[Expr], absent: Sequence[tuple[Sequence[Var], Sequence[Expr]]] = ()
-) -> Proved | Model | Unknown:
+def find_model(conditions: Sequence[Expr], absent: Absent = ()) -> Proved | Model | Unknown:
     """Values within the variables' ranges that meet all `conditions`, or a proof that there are none.
 
     For each (variables, conditions) in `absent`, no values of those variables may meet those conditions.
@@ -32,7 +33,10 @@ def find_model(
     scope = Scope(conditions)
     inner = [Scope(claims, bound, scope) for bound, claims in absent]
     scope.asserted += [f"(not {claim.exists()})" for claim in inner if claim.exact]
-    values = solve(scope.script(), bool(absent), all(part.linear for part in (scope, *inner)))
+    is_linear = all(part.linear for part in (scope, *inner))
+    if not is_linear and (model := _at_small_sizes(conditions, absent)):
+        return model
+    values = solve(scope.script(), bool(absent), is_linear)
     if values is None:
         return PROVED
     if isinstance(values, Unknown):
@@ -40,6 +44,29 @@ def find_model(
     if not scope.exact or not all(claim.exact for claim in inner):
         return Unknown("an index uses arithmetic that the prover does not model")
     return {var: int(values.get(name, var.lo)) for var, name in scope.names.items()}
+
+
+def multiplied(expr: Expr) -> list[Expr]:
+    """The factors of a product of unknown indices, or an unknown divisor."""
+    if not isinstance(expr, Apply) or expr.dtype is not INDEX or len(expr.args) != 2 or not expr.args[1].vars:
+        return []
+    if expr.op is Op.MUL and expr.args[0].vars:
+        return list(expr.args)
+    return [expr.args[1]] if expr.op in (Op.FLOORDIV, Op.FLOORMOD) else []
+
+
+def _at_small_sizes(conditions: Sequence[Expr], absent: Absent) -> Model | None:
+    """With numbers for the sizes that it multiplies, a question is linear, and its model small."""
+    nodes = postorder(*conditions, *[claim for _, claims in absent for claim in claims])
+    factors = {var for node in nodes for factor in multiplied(node) for var in factor.vars if var.lo > 0}
+    sizes = sorted(factors.difference(*[bound for bound, _ in absent]), key=lambda var: var.rank)
+    for least in _TRIAL_SIZES if sizes else ():
+        chosen = {var: min(max(least + number, var.lo), var.hi) for number, var in enumerate(sizes)}
+        values = {var: Const(value, var.dtype) for var, value in chosen.items()}
+        fixed = [(bound, [substitute(claim, values) for claim in claims]) for bound, claims in absent]
+        if isinstance(model := find_model([substitute(c, values) for c in conditions], fixed), dict):
+            return model | chosen
+    return None
 
 
 @lru_cache(maxsize=4096)

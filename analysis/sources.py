@@ -16,7 +16,7 @@ from tir.analysis.solver import find_model
 from tir.ir import build
 from tir.ir.dtype import INDEX
 from tir.ir.expr import Buffer, Const, Expr, Op, Var
-from tir.ir.index import Linear, at_least_zero, simplify, slack
+from tir.ir.index import Linear, at_least_zero, linear, simplify, slack
 from tir.ir.stmt import For, Func, Stmt
 from tir.ir.visit import children, holders, substitute, used_buffers
 
@@ -34,10 +34,12 @@ def covered(read: Access, sources: Sequence[Access], depth: int, quick: bool = F
         sufficient.append(condition)
     if quick:
         return _NOT_EVIDENT
-    if sufficient and holds(build.any_of(sufficient), read.guards):
+    # A read that is out of bounds stops the build or the run, whatever was written.
+    guards = [*read.guards, *bounds_of(read)]
+    if sufficient and holds(build.any_of(sufficient), guards):
         return PROVED
     pairs = [Pair(read, write, depth) for write in sure]
-    model = find_model(read.guards, [(list(p.copies.values()), [*p.second_runs, p.second_runs_first]) for p in pairs])
+    model = find_model(guards, [(list(p.copies.values()), [*p.second_runs, p.second_runs_first]) for p in pairs])
     if not isinstance(model, dict):
         return model
     if len(sure) < len(sources) or read.data or not read.context.certain:
@@ -46,6 +48,13 @@ def covered(read: Access, sources: Sequence[Access], depth: int, quick: bool = F
     if 0 < depth <= len(read.loops):
         text += f" in that iteration of {read.loops[depth - 1].var.name}"
     return counterexample(read, model, text)
+
+
+def bounds_of(access: Access) -> list[Expr]:
+    """That it is in bounds, less what arithmetic shows."""
+    ends = [linear(access.context.resolve(dim)) for dim in access.buffer.dims]
+    parts = [at_least_zero(side) for index, end in zip(access.indices, ends) for side in (index, end - index - 1)]
+    return [part for part in parts if not holds(part, access.guards, quick=True)]
 
 
 def _ways_to_be_written(read: Access, sources: Sequence[Access], depth: int) -> Iterator[Expr]:

@@ -32,6 +32,7 @@ from tir.testing.random_values import random_arguments
 
 _DIE_QUIETLY = (signal.SIGSEGV, signal.SIG_DFL)
 AGREED = ("same nest", "both refuse", "only tir accepts", "counterexample", "TVM is wrong")
+WRONG_IN_TVM = ("counterexample", "TVM is wrong", "refused, and TVM is wrong")
 tvm.s_tir.Schedule.get_block = tvm.s_tir.Schedule.get_sblock
 
 
@@ -44,11 +45,14 @@ def tvm_schedule(text):
 
 
 def text_of(theirs):
-    return theirs.mod["main"].script()
+    """Without the strides that `cache_index` gives its tables, which do not fit their shapes."""
+    return theirs.mod["main"].script().replace(", strides=(1,)", "")
 
 
 def goes_wrong(before, theirs):
     """Does TVM's program, read and run by tir, break a rule or give another answer?"""
+    if not tvm.s_tir.analysis.verify_well_formed(theirs.mod["main"], assert_mode=False):
+        return True
     try:
         after = tir.parse(text_of(theirs))
     except tir.ProgramError as error:
@@ -69,11 +73,12 @@ def verdict(before, ours, theirs, our_error, their_error):
         return "both refuse" if our_error else "only tir accepts"
     if not our_error and outline(ours.func.script()) == outline(text_of(theirs)):
         return "same nest"
-    if goes_wrong(before, theirs):
-        return "TVM is wrong"
-    if our_error:
-        return "counterexample" if our_error.counterexample else "only TVM accepts"
-    return "another nest"
+    wrong = goes_wrong(before, theirs)
+    if not our_error:
+        return "TVM is wrong" if wrong else "another nest"
+    if our_error.counterexample:
+        return "counterexample" if wrong else "harmless counterexample"
+    return "refused, and TVM is wrong" if wrong else "only TVM accepts"
 
 
 def attempt(action, errors):
@@ -100,7 +105,7 @@ def compare_case(case, show):
     errors = attempt(lambda: case.run(ours), tir.ScheduleError), attempt(lambda: case.run(theirs), Exception)
     result = verdict(ours.original, ours, theirs, *errors)
     report(case.name, result, ours, theirs, *errors, show)
-    nest = None if errors[1] or result == "TVM is wrong" else outline(text_of(theirs))
+    nest = None if errors[1] or result in WRONG_IN_TVM else outline(text_of(theirs))
     return [(case.name.partition("/")[0], result)], nest
 
 
@@ -165,7 +170,7 @@ def compare_random(seed, names, show):
         our_error = attempt(lambda: call(ours, *band, **arguments), tir.ScheduleError)  # noqa: B023
         result = verdict(before, ours, mirror.theirs, our_error, their_error)
         results.append((name, result))
-        if result not in AGREED or (show and result not in AGREED[:3]):
+        if result not in AGREED:
             if show:
                 print(before, str(mirror.theirs.trace).strip().rpartition("\n")[2], sep="\n")
             report(f"seed {seed} {name}", result, ours, mirror.theirs, our_error, their_error, show)

@@ -194,8 +194,11 @@ def weighted_sum(parts: Iterable[tuple[Linear, int]], const: int = 0) -> Linear:
 def _digits_joined(form: Linear) -> Linear:
     """Turns `x // b * b + x % b` back into x, and likewise for any two neighbouring digits."""
     for low, c in form.terms.items():
-        radix = None if isinstance(low, Var) else _constant_divisor(low, Op.FLOORMOD)
-        if radix is None:
+        if isinstance(low, Var):
+            continue
+        if (radix := _constant_divisor(low, Op.FLOORMOD)) is None:
+            if joined := _joined_by_size(form, low):
+                return joined
             continue
         for high, high_c in form.terms.items():
             if high_c != c * radix or not high.vars <= low.vars:
@@ -205,6 +208,19 @@ def _digits_joined(form: Linear) -> Linear:
                 rest = Linear({atom: k for atom, k in form.terms.items() if atom not in (low, high)}, form.const)
                 return rest + (whole if top is None else whole % (radix * top)) * c
     return form
+
+
+def _joined_by_size(form: Linear, term: Expr) -> Linear | None:
+    """The same for `x // n * n + x % n`, where `term` is the remainder, alone or times other atoms."""
+    factors = factors_of(term)
+    for number, low in enumerate(factors):
+        if build.is_op(low, Op.FLOORMOD) and low.args[1].vars and low.args[1].lo > 0:
+            scale = monomial(factors[:number] + factors[number + 1 :]) * form.terms[term]
+            high = product(product(linear(build.floordiv(*low.args)), linear(low.args[1])), scale)
+            if high.terms and all(form.terms.get(atom) == c for atom, c in high.terms.items()):
+                rest = {atom: c for atom, c in form.terms.items() if atom is not term and atom not in high.terms}
+                return Linear(rest, form.const - high.const) + product(linear(low.args[0]), scale)
+    return None
 
 
 def _term_order(term: tuple[Expr, int]) -> tuple[bool, int, int, int, int]:
@@ -260,9 +276,23 @@ def _normal_form(expr: Expr) -> Linear:
         if b.const < 0:
             return -a // -b.const if op is Op.FLOORDIV else -(-a % -b.const)
         return b
-    if (op is Op.FLOORDIV or op is Op.FLOORMOD) and b.lo > 0 and (quotient := exact_quotient(a, b)) is not None:
-        return quotient if op is Op.FLOORDIV else constant(0)
+    if (op is Op.FLOORDIV or op is Op.FLOORMOD) and b.lo > 0:
+        return _divided_by_size(op, a, b)
     return _atom(Apply(op, (a.expr, b.expr), INDEX))
+
+
+def _divided_by_size(op: Op, a: Linear, size: Linear) -> Linear:
+    """Takes the whole multiples of a positive `size` out first."""
+    if (quotient := exact_quotient(a, size)) is not None:
+        return quotient if op is Op.FLOORDIV else constant(0)
+    wholes = {atom: whole for atom, c in a.terms.items() if (whole := exact_quotient(Linear({atom: c}), size))}
+    rest = Linear({atom: c for atom, c in a.terms.items() if atom not in wholes}, a.const)
+    atom = rest.as_atom()
+    if atom and build.is_op(atom, Op.FLOORMOD) and atom.args[1] is size.expr:
+        part = constant(0) if op is Op.FLOORDIV else rest
+    else:
+        part = _atom(Apply(op, (rest.expr, size.expr), INDEX))
+    return weighted_sum([(part, 1), *[(whole, 1) for whole in wholes.values()]]) if op is Op.FLOORDIV else part
 
 
 def _extreme(op: Op, a: Linear, b: Linear) -> Linear:
@@ -276,11 +306,11 @@ def _extreme(op: Op, a: Linear, b: Linear) -> Linear:
     return _atom(Apply(op, (a.expr, b.expr), INDEX))
 
 
-def _factors(atom: Expr) -> list[Expr]:
-    return [*_factors(atom.args[0]), *_factors(atom.args[1])] if build.is_op(atom, Op.MUL) else [atom]
+def factors_of(atom: Expr) -> list[Expr]:
+    return [*factors_of(atom.args[0]), *factors_of(atom.args[1])] if build.is_op(atom, Op.MUL) else [atom]
 
 
-def _monomial(factors: list[Expr]) -> Linear:
+def monomial(factors: list[Expr]) -> Linear:
     if not factors:
         return constant(1)
     result, *others = sorted(factors, key=lambda factor: (factor.rank, factor.nodes))
@@ -294,7 +324,7 @@ def product(a: Linear, b: Linear) -> Linear:
         return b * a.const if b.terms else a * b.const
     if len(a.terms) * len(b.terms) > _MAX_PRODUCT_TERMS or a.expr.nodes + b.expr.nodes > 4 * _MAX_PRODUCT_TERMS:
         return _atom(Apply(Op.MUL, (a.expr, b.expr), INDEX))
-    crossed = [(_monomial(_factors(x) + _factors(y)), c * d) for x, c in a.terms.items() for y, d in b.terms.items()]
+    crossed = [(monomial(factors_of(x) + factors_of(y)), c * d) for x, c in a.terms.items() for y, d in b.terms.items()]
     return weighted_sum([*crossed, (a, b.const), (b, a.const)], -a.const * b.const)
 
 
@@ -309,12 +339,12 @@ def exact_quotient(a: Linear, b: Linear) -> Linear | None:
     ((divisor, d),) = b.terms.items()
     parts = []
     for atom, c in a.terms.items():
-        left = _factors(atom)
-        for factor in _factors(divisor):
+        left = factors_of(atom)
+        for factor in factors_of(divisor):
             if factor not in left or c % d:
                 return None
             left.remove(factor)
-        parts.append((_monomial(left), c // d))
+        parts.append((monomial(left), c // d))
     return weighted_sum(parts)
 
 

@@ -198,6 +198,12 @@ class Func:
         dims = [dim for buffer in self.buffers for dim in buffer.dims]
         return list(dict.fromkeys(var for dim in dims for var in sorted(dim.vars, key=lambda var: var.rank)))
 
+    @property
+    def integers(self) -> list[Var]:
+        """The sizes, and the other integers that a call gives."""
+        scalars = [param.var for param in self.params if isinstance(param, Scalar) and param.var.dtype is INDEX]
+        return list(dict.fromkeys(self.sizes + scalars))
+
     def script(self) -> str:
         """Classic TVMScript, which parses back to an equal function."""
         from tir.ir.printer import func_text

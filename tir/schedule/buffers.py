@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TypeAlias
 
 from tir.ir.errors import ScheduleError
@@ -43,6 +44,6 @@ def _numbered(block: Block, side: str, index: int | str | Buffer) -> tuple[Buffe
 
 
 def scope_name(value: object) -> str:
-    if not isinstance(value, str) or not value.replace(".", "_").isidentifier():
+    if not isinstance(value, str) or not re.fullmatch(r"[A-Za-z_][\w.-]*", value):
         raise ScheduleError(f'a storage scope is a name such as "global" or "local", not {value!r:.80}')
     return value

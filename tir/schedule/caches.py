@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tir.analysis.accesses import Access, accesses, accesses_in, reads, shared_depth, writes
@@ -13,16 +13,16 @@ from tir.analysis.sources import covered, includes, self_contained, touches
 from tir.analysis.stages import own_nest
 from tir.ir import build
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import Buffer, Load
+from tir.ir.expr import TRUE, Buffer, Load
 from tir.ir.index import linear, simplify
 from tir.ir.stmt import Block, Func, Stmt, Store
-from tir.ir.visit import children, redirect, transform
+from tir.ir.visit import children, redirect, transform, write_buffers
 from tir.schedule.buffers import buffer_at, scope_name
 from tir.schedule.domains import axes_over, nest_given
 from tir.schedule.edits import require_room, with_allocation
 from tir.schedule.gaps import Gap, scope_and_accesses
 from tir.schedule.refusal import listed, require
-from tir.schedule.site import Site, child_blocks, find_block
+from tir.schedule.site import Site, child_blocks, find_block, site_at
 from tir.schedule.state import Noted
 from tir.schedule.step import BlockRef
 
@@ -42,14 +42,7 @@ def cache_read(
     readers = _consumers(site, consumer_blocks, action)
     first = min([reader.position for reader in readers] or [site.position])
     earlier = [access for access in group if access.is_write and access.position < first]
-    later = [access for access in group if access.is_write and access.position > first]
-    if not readers:
-        # Blocks on the far side of another write need other values, and so keep to the buffer.
-        since, until = earlier[-1].position if earlier else (), later[0].position if later else None
-        between = [a for a in group if a.position > since and (until is None or a.position < until)]
-        owners = {a.context.blocks[len(_blocks_around(site))].id for a in between if _in_child_block(a, site)}
-        readers = [find_block(func, b.id) for b in child_blocks(children(scope.node)) if b.id in owners | {block.id}]
-        readers = [r for r in readers if r.node is site.node or not any(map(r.holds, earlier + later))]
+    readers = readers or _readers_of_same_values(site, group)
     wanted = [access for access in group if not access.is_write and any(reader.holds(access) for reader in readers)]
     gap = Gap.between(earlier[-1], [reader.position for reader in readers], scope) if earlier else Gap.first(scope)
     for read in wanted:
@@ -58,11 +51,8 @@ def cache_read(
         require(stays_before([read], behind, depth), f"{action}, as the copy would be out of date")
 
     cache = _cache_of(buffer, storage_scope)
-    made = [write for write in earlier if gap.parent.holds(write)]
-    near = [read for read in wanted if gap.parent.holds(read)]
     changed = _redirected(func, readers, buffer, cache, stores=False)
-    # TVM copies what was just written, or all of an input. That is too little if the readers need more.
-    for touched in (made, made + near) if made else (near if scope.ancestors else [],):
+    for touched in _regions_to_copy(site, gap, earlier, wanted):
         after, copy = gap.filled(changed, _copy_nest(buffer, cache, cache.name, gap, touched), cache)
         fill = writes(after, cache)
         answer = all_proved(covered(read, fill, shared_depth(read, *fill)) for read in reads(after, cache))
@@ -70,6 +60,33 @@ def cache_read(
             break
     require(answer, action)
     return after, Noted(BlockRef(copy), {"read_buffer_index": number, "consumer_blocks": list(consumer_blocks or ())})
+
+
+def _readers_of_same_values(site: Site[Block], group: Sequence[Access]) -> list[Site[Block]]:
+    """The block and its siblings between the same two writes. Those beyond a write keep to the buffer."""
+    stores = [access for access in group if access.is_write]
+    since = max([store.position for store in stores if store.position < site.position], default=())
+    until = min([store.position for store in stores if store.position > site.position], default=None)
+    between = [a for a in group if a.position > since and (until is None or a.position < until)]
+    owners = {a.context.blocks[len(_blocks_around(site))].id for a in between if _in_child_block(a, site)}
+    siblings = [b for b in child_blocks(children(site.scope.node)) if b.id in owners or b is site.node]
+    readers = [find_block(site.func, block.id) for block in siblings]
+    return [reader for reader in readers if reader.node is site.node or not any(map(reader.holds, stores))]
+
+
+def _regions_to_copy(
+    site: Site[Block], gap: Gap, earlier: Sequence[Access], wanted: Sequence[Access]
+) -> Iterator[Sequence[Access]]:
+    """TVM's choice, and then wider ones in case the readers need more. No accesses stand for the whole buffer."""
+    made = [write for write in earlier if gap.parent.holds(write)]
+    near = [read for read in wanted if gap.parent.holds(read)]
+    own = [read for read in near if site.holds(read)]
+    level = len(_blocks_around(site)) + 1
+    if made:
+        yield made
+    elif own and all(any(block.predicate is not TRUE for block in read.context.blocks[level:]) for read in own):
+        yield own
+    yield made + near if made or site.scope.ancestors else []
 
 
 def cache_write(
@@ -85,10 +102,11 @@ def cache_write(
     action = f"cache {buffer.name} for block {site.node.name}"
     scope, group = scope_and_accesses(site, buffer, action)
     readers = [reader for reader in _consumers(site, consumer_blocks, action) if reader.node is not site.node]
-    own = [access for access in group if access.is_write and site.holds(access)]
-    if not own:
+    if not any(access.is_write and site.holds(access) for access in group):
         raise ScheduleError(f"cannot {action}: it never writes it")
-    moved = [a for a in group if site.holds(a) or (not a.is_write and any(reader.holds(a) for reader in readers))]
+    writers: list[Site[Stmt]] = [site, *_bare_stores_before(site, group)]
+    own = [access for access in group if access.is_write and any(writer.holds(access) for writer in writers)]
+    moved = [a for a in group if any(user.holds(a) for user in writers + ([] if a.is_write else [*readers]))]
     others = [access for access in group if access not in moved]
     gap = Gap.between(own[-1], [access.position for access in others], scope)
     # With a second writer, the cache and the buffer agree only from the block's own write to the copy.
@@ -97,10 +115,10 @@ def cache_write(
     wanted = [access for access in moved if not access.is_write]
     require(all_proved(covered(read, own, depth) for read in wanted), f"{action}, as the cache starts out empty")
     behind = [write for write in rivals if write.position > site.position]
-    require(stays_before([read for read in wanted if not site.holds(read)], behind, depth), action)
+    require(stays_before([read for read in wanted if read.position > own[-1].position], behind, depth), action)
 
     cache = _cache_of(buffer, storage_scope)
-    changed = _redirected(_redirected(func, [site], buffer, cache, stores=True), readers, buffer, cache, stores=False)
+    changed = _redirected(_redirected(func, writers, buffer, cache, stores=True), readers, buffer, cache, stores=False)
     for exactly in (False, True):
         after, copy = gap.filled(changed, _copy_nest(cache, buffer, cache.name, gap, own, exactly), cache)
         sources, place = writes(after, cache), find_block(after, copy)
@@ -124,17 +142,30 @@ def cache_inplace(
     action = f"cache {buffer.name} in place for block {site.node.name}"
     scope, group = scope_and_accesses(site, buffer, action)
     own = [access for access in group if site.holds(access)]
-    if not any(access.is_write for access in own):
+    if buffer not in write_buffers(site.node):
         raise ScheduleError(f"cannot {action}: it never writes it")
     cache, gap = _cache_of(buffer, storage_scope), Gap(scope, site, True)
     require_room(site, len(cache.dims))
-    # What the block leaves alone in the box that it writes comes back as it was.
-    fill = _copy_nest(buffer, cache, cache.name, gap, own)
     drain = _copy_nest(cache, buffer, cache.name, gap, [access for access in own if access.is_write])
-    after = with_allocation(site.replaced(fill, *redirect((site.node,), buffer, cache), drain), scope.node.id, cache)
-    require(self_contained(accesses(after, cache), site.depth), action)
+    # What the block leaves alone in the box that it writes must come back as it was, which may take a wider fill.
+    for touched in ([access for access in own if not access.is_write], own, []):
+        fill = _copy_nest(buffer, cache, cache.name, gap, touched)
+        changed = site.replaced(fill, *redirect((site.node,), buffer, cache), drain)
+        after = with_allocation(changed, scope.node.id, cache)
+        if (answer := self_contained(accesses(after, cache), site.depth)) is PROVED:
+            break
+    require(answer, action)
     outputs = [BlockRef(copy.id) for copy in child_blocks([fill, drain])]
     return after, Noted(outputs, {"read_buffer_index": number})
+
+
+def _bare_stores_before(site: Site[Block], group: Sequence[Access]) -> list[Site[Stmt]]:
+    """Those in the block's scope that are in no block of their own. They may give it its first values."""
+    bare = [access for access in group if access.is_write and not _in_child_block(access, site)]
+    stores = [site_at(site.func, access.position[:-1]) for access in bare if access.position < site.position]
+    return [
+        store for store in stores if isinstance(store.node, Store) and store.position >= Gap.first(site.scope).position
+    ]
 
 
 def _blocks_around(site: Site[Block]) -> list[Block]:
@@ -157,9 +188,9 @@ def _cache_of(buffer: Buffer, storage_scope: str) -> Buffer:
     return Buffer(f"{buffer.name}_{scope_name(storage_scope)}", buffer.dims, buffer.dtype, storage_scope)
 
 
-def _redirected(func: Func, blocks: Sequence[Site[Block]], old: Buffer, new: Buffer, stores: bool) -> Func:
-    for block in blocks:
-        site = find_block(func, block.node.id)
+def _redirected(func: Func, users: Sequence[Site[Stmt]], old: Buffer, new: Buffer, stores: bool) -> Func:
+    for user in users:
+        site = site_at(func, user.position)
         func = site.replaced(*redirect((site.node,), old, new, stores=stores))
     return func
 

@@ -44,12 +44,12 @@ def without_init(block: Block) -> Block:
 
 def hoisted_init(site: Site[Block], top: Site[For], action: str) -> tuple[Stmt, BlockId]:
     """A nest that is proved to do the work of the block's init if it runs just before `top`, and its block."""
-    block, init = site.node, _init_nest(site, top, action)
+    block = site.node
     for buffer in {b: None for stmt in block.init for b in (*stored_buffers(stmt), *loaded_buffers(stmt))}:
         group = [access for access in accesses(site.func, buffer) if access.under(top.node.var)]
         moved = [access for access in group if access.context.in_init and access.inside(block)]
         require(stays_before(moved, [access for access in group if access not in moved], top.depth), action)
-    return init
+    return _init_nest(site, top, action)
 
 
 def _init_nest(site: Site[Block], top: Site[For], action: str) -> tuple[Stmt, BlockId]:

@@ -14,10 +14,12 @@ from tir.analysis.inverse import Inverse
 from tir.analysis.regions import Interval, bounding_box, span
 from tir.analysis.stages import own_nest
 from tir.ir import build
+from tir.ir.errors import ScheduleError
 from tir.ir.expr import ONE, Buffer, Expr, Var
 from tir.ir.index import Linear, digit_of, linear, simplify
 from tir.ir.stmt import Axis, AxisKind, Block, For, Stmt, loop_var
-from tir.schedule.edits import nest
+from tir.ir.visit import allocated_buffers
+from tir.schedule.edits import nest, rebind
 from tir.schedule.site import Site
 
 Domain = dict[Var, Interval]  # An axis that is left out runs in full.
@@ -43,9 +45,15 @@ def _domain(block: Block, theirs: Mapping[Buffer, Sequence[Access]], depth: int,
             continue
         box = [Interval(i.lo.without_units(), i.hi.without_units()) for i in bounding_box(group, depth)]
         footprint = bounding_box(own, len(axes))
-        for var, interval in _solve(footprint, box, axes, consuming).items():
+        # An axis with one value is gone from the footprint, yet it should run only where the box holds that value.
+        units = {var: side for var in axes for index, side in zip(own[0].node.indices, box) if _only(var, index, own)}
+        for var, interval in (units | _solve(footprint, box, axes, consuming)).items():
             domain[var] = domain[var].hull(interval) if var in domain else interval
     return domain
+
+
+def _only(var: Var, index: Expr, group: Sequence[Access]) -> bool:
+    return index is var and var.lo == var.hi and all(a.node.indices == group[0].node.indices for a in group)
 
 
 def _solve(footprint: list[Interval], box: list[Interval], axes: list[Var], consuming: bool) -> Domain:
@@ -79,6 +87,22 @@ def axes_over(extents: Sequence[Expr], names: Sequence[str] = ()) -> tuple[Axis,
     """Spatial axes, `v<n>` unless named. Each is bound to itself until its block is given loops."""
     variables = [loop_var(names[n] if names else f"v{n}", extent) for n, extent in enumerate(extents)]
     return tuple(Axis(var, AxisKind.SPATIAL, extent, var) for var, extent in zip(variables, extents))
+
+
+def with_axes_for(block: Block, used: Sequence[For], around: Sequence[For], action: str) -> Block:
+    """With a new spatial axis in place of each of the loops `used` in its body."""
+    axes, variables = [], {loop.var for loop in used}
+    for loop in used:
+        start = lower_bound(linear(loop.var), around)
+        extent = (upper_bound(linear(loop.var), around) - start + 1).expr
+        axes.append(
+            Axis(loop_var(f"v{loop.var.name}", extent, start.expr), AxisKind.SPATIAL, extent, loop.var, start.expr)
+        )
+    domains = [axis.end for axis in block.axes] + [dim for buffer in allocated_buffers(block) for dim in buffer.dims]
+    if stray := sorted(var.name for extent in domains for var in extent.vars & variables):
+        raise ScheduleError(f"cannot {action}: the extent of one of its axes or buffers changes with loop {stray[0]}")
+    values: dict[Var, Expr] = {loop.var: axis.var for loop, axis in zip(used, axes)}
+    return replace(block, axes=(*axes, *block.axes), init=rebind(block.init, values), body=rebind(block.body, values))
 
 
 def own_top(site: Site[Stmt]) -> Site[Stmt]:

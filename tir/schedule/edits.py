@@ -51,12 +51,17 @@ def rebind(body: Body, values: Mapping[Var, Expr], keep_units: bool = True) -> B
             if not isinstance(stmt, Block) or any(not replaced.isdisjoint(free_vars(s)) for s in children(stmt)):
                 stmt = map_bodies(stmt, visit)
             new = map_own_exprs(stmt, change)
-            if keep_units and isinstance(stmt, Block) and isinstance(new, Block):
-                new = _with_lost_units(stmt, new, values)
+            if isinstance(stmt, Block) and isinstance(new, Block):
+                new = _with_lost_units(stmt, new, values) if keep_units else _without_units(new)
             result.append(new)
         return tuple(result)
 
     return visit(body)
+
+
+def _without_units(block: Block) -> Block:
+    """TVM drops every unit loop from the bindings, not only those that the step made."""
+    return replace(block, axes=tuple(replace(a, binding=linear(a.binding).without_units().expr) for a in block.axes))
 
 
 def _with_lost_units(old: Block, new: Block, values: Mapping[Var, Expr]) -> Block:

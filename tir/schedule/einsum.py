@@ -11,7 +11,7 @@ from tir.analysis.accesses import Access, accesses, accesses_in
 from tir.analysis.algebra import reduction_of
 from tir.analysis.answers import PROVED, all_proved
 from tir.analysis.bounds import holds
-from tir.analysis.sources import includes, self_contained
+from tir.analysis.sources import bounds_of, includes, self_contained
 from tir.analysis.stages import outer_variables, own_nest
 from tir.analysis.values import always_equal
 from tir.ir import build
@@ -30,14 +30,15 @@ from tir.ir.visit import (
     rewrite,
     stored_buffers,
     substitute_in,
+    used_buffers,
     walk,
     write_buffers,
 )
 from tir.schedule.domains import axes_over, nest_given, own_loops, own_top
 from tir.schedule.edits import nest, with_allocation
 from tir.schedule.refusal import listed, require, whole_number
-from tir.schedule.site import Site, find_block
-from tir.schedule.slots import require_room_for, within
+from tir.schedule.site import Site, find_block, site_at
+from tir.schedule.slots import require_room_for
 from tir.schedule.step import BlockRef
 
 _FINITE = (Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.CAST, Op.ABS, Op.MIN, Op.MAX)
@@ -57,8 +58,9 @@ def pad_einsum(func: Func, block: BlockRef, padding: Sequence[int]) -> tuple[Fun
             grown[axis.var] = extent
     if not grown:
         return func, None
-    top, loops = own_top(site), _require_own_loops(site, grown, action)
-    block_guard = build.all_of(_reduce_guard(old, axis, action) for axis in old.axes if axis.var in grown)
+    lengthened = _with_own_loops(site, grown, action)
+    block_guard = build.all_of(_reduce_guard(old, axis, action) for axis in lengthened)
+    top = _outermost_place(site)
 
     fills, drains, pads = [], [], []
     body: tuple[Stmt, ...] = (replace(old, predicate=build.all_of([old.predicate, block_guard])),)
@@ -75,37 +77,49 @@ def pad_einsum(func: Func, block: BlockRef, padding: Sequence[int]) -> tuple[Fun
         drains += [drain] if drain else []
         if not drain or not _overwrites(here, accesses_in(drain, buffer, top.context), top.depth):
             fills.append(_copy(buffer, pad, dims, real, pad.name))
-    inner = _with_extents(loops, body[0], grown)
-    for buffer in loaded_buffers(inner[0]) | stored_buffers(inner[0]):
-        for access in accesses_in(inner[0], buffer, top.context):
-            if not holds(within(buffer, access.indices), access.guards):
-                raise ScheduleError(f"cannot {action}: an added point might go outside {buffer.name}")
-    return with_allocation(top.replaced(*fills, *inner, *drains), site.scope.node.id, *pads), None
+    alone = own_top(site)
+    (inner,) = _with_extents(own_loops(site), body[0], grown, lengthened)
+    for buffer in used_buffers(inner):
+        if not all(holds(build.all_of(bounds_of(a)), a.guards) for a in accesses_in(inner, buffer, alone.context)):
+            raise ScheduleError(f"cannot {action}: an added point might go outside {buffer.name}")
+    top = site_at(alone.replaced(inner), top.position)
+    return with_allocation(top.replaced(*fills, top.node, *drains), site.scope.node.id, *pads), None
 
 
-def _with_extents(loops: Sequence[For], block: Stmt, grown: Mapping[Var, Expr]) -> Body:
+def _outermost_place(site: Site[Block]) -> Site[Stmt]:
+    """The copies go around the outermost statement in which no other shares a changing buffer with the block."""
+    block, place = site.node, own_top(site)
+    groups = [accesses(site.func, buffer) for buffer in used_buffers(block)]
+    rivals = [a for group in groups for a in group if a.is_write or a.buffer in stored_buffers(block)]
+    while isinstance((outer := place.parent).node, For) and all(site.holds(a) for a in rivals if outer.holds(a)):
+        place = outer
+    return place
+
+
+def _with_extents(loops: Sequence[For], block: Stmt, grown: Mapping[Var, Expr], lengthened: Sequence[Axis]) -> Body:
     """Variables carry their ranges, so those that grow are made anew."""
     assert isinstance(block, Block)
-    extents = {v: grown[a.var] for a in block.axes if a.var in grown for v in (a.var, *a.binding.vars)}
+    extents = {**grown, **{loop: grown[axis.var] for axis in lengthened for loop in axis.binding.vars}}
     fresh = {var: loop_var(var.name, extent) for var, extent in extents.items()}
     axes = tuple(replace(a, var=fresh[a.var], extent=extents[a.var]) if a.var in fresh else a for a in block.axes)
     longer = [replace(k, var=fresh[k.var], extent=extents[k.var]) if k.var in fresh else k for k in loops]
     return nest(longer, substitute_in((replace(block, axes=axes),), fresh))
 
 
-def _require_own_loops(site: Site[Block], grown: Mapping[Var, Expr], action: str) -> list[For]:
-    block, loops = site.node, own_loops(site)
-    used = outer_variables(block).union(block.predicate.vars, *[loop.end.vars for loop in loops])
+def _with_own_loops(site: Site[Block], grown: Mapping[Var, Expr], action: str) -> list[Axis]:
+    """The axes that gain points, as each has a loop to itself. The others only gain a wider domain."""
+    block, loops, lengthened = site.node, own_loops(site), []
+    used = outer_variables(block).union(*[loop.end.vars for loop in loops])
     for axis in [axis for axis in block.axes if axis.var in grown]:
         loop = next((loop for loop in loops if loop.var is axis.binding), None)
         shared = loop and (loop.var in used or sum(loop.var in other.binding.vars for other in block.axes) > 1)
-        if not loop or shared or (loop.start, loop.extent, axis.start) != (ZERO, axis.extent, ZERO):
-            raise ScheduleError(f"cannot {action}: axis {axis.var.name} needs a loop to itself, with no predicate")
-        if not axis.extent.vars <= set(site.func.sizes):
-            raise ScheduleError(f"cannot {action}: the extent of axis {axis.var.name} changes as the program runs")
+        if loop and not shared and (loop.start, loop.extent) == (ZERO, axis.extent):
+            lengthened.append(axis)
+        if axis.start is not ZERO or not axis.extent.vars <= set(site.func.sizes):
+            raise ScheduleError(f"cannot {action}: axis {axis.var.name} must run from 0 to a fixed end or a size")
     if not site.context.in_block(block).certain or block.allocs:
         raise ScheduleError(f"cannot {action}: it allocates buffers, or the data decides whether it runs")
-    return loops
+    return lengthened
 
 
 def _reduce_guard(block: Block, axis: Axis, action: str) -> Expr:

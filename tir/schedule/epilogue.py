@@ -37,7 +37,7 @@ def fuse_reduction_epilogue(func: Func, reduction_block: BlockRef, epilogue_bloc
     if not consumer.ancestors or producer.scope.node is not consumer.scope.node:
         raise ScheduleError(f"cannot {action}: they are not directly in the same block")
     (result,) = results
-    store, wanted = at_producer(consumer, producer, result, result, action)
+    store, wanted = at_producer(consumer, producer.context.in_block(block), result, result, action)
     if store.buffer in stored_buffers(block):
         raise ScheduleError(f"cannot {action}: both write {store.buffer.name}")
     last = [simplify(build.eq(axis.var, build.sub(axis.end, 1))) for axis in terms]

@@ -40,7 +40,7 @@ def cache_index(func: Func, block: BlockRef, storage_scope: str, cse_thresh: int
         indices = tuple(simplify(build.sub(axis.var, axis.start)) for axis in axes)
         spatial = tuple(replace(axis, kind=AxisKind.SPATIAL) for axis in axes)
         fill = Block(f"index_{len(tables)}", spatial, (Store(table, indices, build.cast(dtype, formula)),))
-        nests += clone((under_same_loops(fill, site, gap, action),))
+        nests += clone((under_same_loops(fill, site, gap, action, by_use=True),))
         tables[formula] = Load(table, indices)
     if not tables:
         return func, []

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tir.ir import build
-from tir.ir.dtype import INDEX
+from tir.ir.dtype import FLOAT32, INDEX
 from tir.ir.errors import ProgramError, ScheduleError
-from tir.ir.expr import Expr, Var
+from tir.ir.expr import ONE, Buffer, Expr, Var
 from tir.ir.index import simplify
 from tir.ir.visit import substitute
 from tir.script.operators import to_expr
@@ -44,6 +44,11 @@ class IndexMap:
             raise ScheduleError(f"cannot read the index map: {error}") from None
         inverse = inverse_index_map and IndexMap.from_func(inverse_index_map, len(indices))
         return IndexMap(variables, indices, inverse)
+
+
+def named_buffer(name: str, rank: int) -> Buffer:
+    """What a loaded padding value reads. It stands for the buffer of that name which is being laid out."""
+    return Buffer(name, (ONE,) * rank, FLOAT32)
 
 
 def _expr(value: object) -> Expr:

@@ -5,21 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from tir.analysis.accesses import Access, accesses, reads, shared_depth, writes
+from tir.analysis.accesses import Access, Context, accesses, guarded_loads, reads, shared_depth, writes
 from tir.analysis.algebra import stored_values
 from tir.analysis.answers import PROVED, Answer, Unknown, all_proved
 from tir.analysis.bounds import holds
+from tir.analysis.checks import bounds_checks
 from tir.analysis.dependences import stays_before
 from tir.analysis.inverse import Inverse
 from tir.analysis.regions import span
-from tir.analysis.sources import covered, includes
+from tir.analysis.sources import bounds_of, covered, includes
 from tir.analysis.stages import Neighbours, inputs, instances, keeps_neighbours, outer_variables, runs_once, stage_of
 from tir.ir import build
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import Buffer, Expr, Load, Var
+from tir.ir.expr import ONE, Buffer, Expr, Load, Var
 from tir.ir.index import linear, simplify
 from tir.ir.limits import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_NODES
-from tir.ir.stmt import Block, Func, Scalar, Stmt, Store
+from tir.ir.stmt import AxisKind, Block, Body, Func, If, Let, Scalar, Stmt, Store
 from tir.ir.visit import (
     LARGE_EXPRESSION,
     allocated_buffers,
@@ -32,6 +33,7 @@ from tir.ir.visit import (
     substitute,
     substitute_in,
     transform,
+    used_buffers,
 )
 from tir.schedule.edits import without_allocation
 from tir.schedule.refusal import require
@@ -43,9 +45,9 @@ from tir.schedule.trials import reusing_trial
 def formula_of(site: Site[Block], action: str) -> tuple[Load, Expr]:
     """The one element that each instance of a block stores, and the value."""
     block, func = site.node, site.func
-    if block.init:
+    if _has_terms(block):
         raise ScheduleError(f"cannot {action}: block {block.name} is a reduction")
-    stored = stored_values(block.body) if site.ancestors and not block.allocs else None
+    stored = stored_values(block.init + block.body) if site.ancestors and not block.allocs else None
     if not stored or len(stored) != 1:
         raise ScheduleError(f"cannot {action}: block {block.name} does more than store one value")
     everywhere = {*func.sizes, *[param.var for param in func.params if isinstance(param, Scalar)]}
@@ -53,6 +55,11 @@ def formula_of(site: Site[Block], action: str) -> tuple[Load, Expr]:
     if stray := sorted(var.name for var in outer_variables(block) - everywhere):
         raise ScheduleError(f"cannot {action}: block {block.name} uses {stray[0]} directly, not through an axis")
     return next(iter(stored.items()))
+
+
+def _has_terms(block: Block) -> bool:
+    """Without more than one, the init simply runs before the body."""
+    return bool(block.init) and any(axis.extent is not ONE for axis in block.axes_of(AxisKind.REDUCE))
 
 
 def _axes_from(block: Block, element: Load, used: frozenset[Var], action: str) -> tuple[list[Var], dict[Var, Expr]]:
@@ -66,7 +73,9 @@ def _axes_from(block: Block, element: Load, used: frozenset[Var], action: str) -
         raise ScheduleError(
             f"cannot {action}: the indices of {element!r} do not determine {', '.join(missing) or 'it'}"
         )
-    return places, {var: value.expr for var, value in solved.items()}
+    # An axis with one value stays a variable, as in TVM, where `reindex` gives it a dimension.
+    same = {index: place for index, place in zip(element.indices, places) if isinstance(index, Var) and index in solved}
+    return places, {var: value.expr for var, value in solved.items()} | same
 
 
 def _require_temporary(func: Func, buffer: Buffer, writer: Block, action: str) -> None:
@@ -121,13 +130,25 @@ def _compute_inline(site: Site[Block]) -> Func:
             return simplify(substitute(value, {var: new for var, new in axes_at(expr).items() if new is not var}))
         return None
 
-    def rule(stmt: Stmt) -> Stmt:
-        if isinstance(stmt, Block) and stmt.reads and buffer in stmt.reads:
-            stmt = replace(stmt, reads=None)
+    def expanded(stmt: Stmt) -> Stmt:
         return map_own_exprs(stmt, lambda e: _within_limits(rewrite(e, expand, lambda e: e.has_load), action))
 
+    unchecked = _losing_their_checks(users, target, value)
+
+    def rule(stmt: Stmt) -> Body:
+        if isinstance(stmt, Block) and stmt.reads and buffer in stmt.reads:
+            stmt = replace(stmt, reads=None)
+        checks = bounds_checks(stmt, unchecked) if unchecked else []
+        return tuple(map(expanded, (*checks, stmt)))
+
     after = site.removed()
-    if value.nodes > LARGE_EXPRESSION and len(users) == 1 and users[0].block and isinstance(users[0].node, Load):
+    if (
+        value.nodes > LARGE_EXPRESSION
+        and len(users) == 1
+        and users[0].block
+        and isinstance(users[0].node, Load)
+        and not unchecked
+    ):
         after = _adopting_axes(find_block(after, users[0].block.id), axes_at(users[0].node))
     for number in holders(loaded_buffers, buffer, after.root):
         top = site_at(after, [number])
@@ -139,6 +160,19 @@ def _compute_inline(site: Site[Block]) -> Func:
             new = Neighbours(after, _new_reads(func, after, source, users), writes(after, source))
             require(keeps_neighbours(old, new, depth), action)
     return after
+
+
+def _losing_their_checks(users: list[Access], target: Load, value: Expr) -> list[Load | Store]:
+    """The reads that may be out of bounds, unless the formula would then read out of bounds as well."""
+    doubtful = [read for read in users if not holds(build.all_of(bounds_of(read)), read.guards)]
+    if not doubtful:
+        return []
+    certain = [load for load, conditions in guarded_loads(Let(Var("value", value.dtype), value)) if not conditions]
+    kept = {side for load in certain for side in zip(load.indices, load.buffer.dims)}
+    sides = list(zip(target.indices, target.buffer.dims))
+    if all(isinstance(index, Var) and (index, dim) in kept for index, dim in sides):
+        return []
+    return [read.node for read in doubtful]
 
 
 def _adopting_axes(reader: Site[Block], values: Mapping[Var, Expr]) -> Func:
@@ -170,17 +204,12 @@ def reverse_compute_inline(func: Func, block: BlockRef) -> tuple[Func, None]:
     if source is None or source.block is None:
         raise ScheduleError(f"cannot {action}: no block produces what it reads")
     buffer, producer = source.buffer, find_block(func, source.block.id)
-    made, formula = formula_of(producer, action)
     _require_temporary(func, buffer, producer.node, action)
-    _require_fresh(producer.node, buffer, formula, action)
-    users = reads(func, buffer)
+    users = [read for read in reads(func, buffer) if not read.inside(producer.node)]
     if site.scope.node not in producer.ancestors or not all(read.inside(consumer) for read in users):
         raise ScheduleError(f"cannot {action}: {buffer.name} has other readers, or is written in another scope")
+    merged, store = _merged(site, producer, source, action)
     require(stage_of(producer.node).pure, action)
-    store, wanted = at_producer(site, producer, made, formula, action)
-    bindings = {axis.var: axis.binding for axis in producer.node.axes}
-    predicate = build.all_of([producer.node.predicate, *[simplify(substitute(part, bindings)) for part in wanted]])
-    merged = replace(producer.node, body=(store,), predicate=predicate, reads=None, writes=None, storage=None)
     after = without_allocation(find_block(site.removed(), merged.id).replaced(merged), buffer)
     for outer in producer.ancestors[len(site.scope.ancestors) + 1 :]:
         if isinstance(outer, Block):
@@ -192,10 +221,29 @@ def reverse_compute_inline(func: Func, block: BlockRef) -> tuple[Func, None]:
     return after, None
 
 
+def _merged(consumer: Site[Block], producer: Site[Block], source: Access, action: str) -> tuple[Block, Store]:
+    """The producer, making the consumer's store in place of its own. Also gives that store."""
+    block, old = replace(producer.node, reads=None, writes=None, storage=None), source.node
+    own = [access for access in accesses(producer.func, source.buffer) if access.inside(block)]
+    if not block.init and len(own) == 1 and block.body != (old,):
+        if shared := [b for b in stored_buffers(block) if b is not source.buffer and b in used_buffers(consumer.node)]:
+            raise ScheduleError(f"cannot {action}: it also uses {shared[0].name}, which block {block.name} writes")
+        assert isinstance(old, Store)
+        store, wanted = at_producer(consumer, source.context, Load(old.buffer, old.indices), old.value, action)
+        new = If(build.all_of(wanted), (store,)) if wanted else store
+        return replace(block, body=transform(block.body, lambda stmt: new if stmt is old else None)), store
+    made, formula = formula_of(producer, action)
+    _require_fresh(block, source.buffer, formula, action)
+    store, wanted = at_producer(consumer, producer.context.in_block(block), made, formula, action)
+    bindings = {axis.var: axis.binding for axis in block.axes}
+    predicate = build.all_of([block.predicate, *[simplify(substitute(part, bindings)) for part in wanted]])
+    return replace(block, init=(), body=(store,), predicate=predicate), store
+
+
 def at_producer(
-    consumer: Site[Block], producer: Site[Block], made: Load, formula: Expr, action: str
+    consumer: Site[Block], inside: Context, made: Load, formula: Expr, action: str
 ) -> tuple[Store, list[Expr]]:
-    """The consumer's store in the producer's axes, with `formula` for the element `made`, and when it is wanted."""
+    """The consumer's store in the context `inside`, with `formula` for the element `made`, and when it is wanted."""
     block, buffer = consumer.node, made.buffer
     target, value = formula_of(consumer, action)
     require(stage_of(block).independent, action)
@@ -215,7 +263,6 @@ def at_producer(
     wanted = [c for a in block.axes for c in span(a.start, a.extent).conditions(linear(axes[a.var]))]
     for (place, index), written in zip(element.items(), loads[0].indices):
         wanted += [build.le(place.lo, index), build.le(index, place.hi), build.eq(substitute(written, axes), index)]
-    inside = producer.context.in_block(producer.node)
     needed = [c for c in dict.fromkeys(map(simplify, wanted)) if not holds(inside.resolve(c), inside.guards)]
     return Store(target.buffer, tuple(map(moved, target.indices)), moved(value)), needed
 

@@ -13,6 +13,7 @@ from tir.ir.errors import ScheduleError
 from tir.ir.expr import Buffer, Const, Expr, Var
 from tir.ir.printer import identifier
 from tir.ir.stmt import BlockId
+from tir.ir.visit import loads_in
 from tir.schedule import schedule as _defines_the_primitives  # noqa: F401
 from tir.schedule.index_map import IndexMap
 from tir.schedule.state import PRIMITIVES, Primitive
@@ -174,6 +175,7 @@ def variable_names(index_map: IndexMap, handles: Mapping[Handle, str]) -> dict[V
     names: dict[Var | Buffer, str] = {
         var: handles[meaning] if isinstance(meaning := free.get(var), IntRef) else var.name for var in used
     }
+    names.update((load.buffer, identifier(load.buffer.name)) for load in loads_in(*index_map.indices))
     for var in index_map.variables:
         name = identifier(var.name)
         while name in names.values() or name in handles.values():

@@ -7,11 +7,13 @@ from typing import Any
 
 from tir.analysis.accesses import Access, accesses
 from tir.analysis.bounds import holds
+from tir.ir import build
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import Buffer, Expr, Var
+from tir.ir.expr import Buffer, Expr, Load, Op, Var
 from tir.ir.index import linear
+from tir.ir.printer import identifier
 from tir.ir.stmt import Block, Func, Scalar
-from tir.ir.visit import reallocate
+from tir.ir.visit import loads_in, postorder, reallocate, substitute
 from tir.schedule.buffers import BufferChoice, chosen_buffer
 from tir.schedule.domains import axes_over
 from tir.schedule.index_map import IndexMap
@@ -39,7 +41,9 @@ def transform_layout(
     action = f"lay {old.name} out anew"
     mapping = as_index_map(index_map, len(old.dims), action)
     axes = axes_over(old.dims, [var.name for var in mapping.variables])
-    slots = slots_of(func.sizes, old.name, axes, mapping([axis.var for axis in axes]), action)
+    given, mapping = mapping, mapping if old in func.params else _with_positive_divisors(mapping)
+    known = func.sizes if old in func.params else func.integers
+    slots = slots_of(known, old.name, axes, mapping([axis.var for axis in axes]), action)
     new = Buffer(old.name, shape_of(slots, mapping.indices, action), old.dtype, old.scope)
     for access in accesses(func, old):
         if access.data and not holds(
@@ -54,9 +58,28 @@ def transform_layout(
     if callable(pad_value):
         pad_value = as_index_map(pad_value, len(new.dims), action)
     if pad_value is not None:
-        after = padded(func, after, old, new, slots, pad_value, action)
+        after = padded(func, after, old, new, slots, _reading_from(new, mapping, pad_value, action), action)
         recheck_marks(func, after, keeps_marks=False)
-    return after, Noted(None, {"buffer": choice, "index_map": mapping, "pad_value": pad_value})
+    return after, Noted(None, {"buffer": choice, "index_map": given, "pad_value": pad_value})
+
+
+def _with_positive_divisors(mapping: IndexMap) -> IndexMap:
+    """A scalar parameter may be 0 or less. No caller sees the layout of a temporary, so there it counts as 1."""
+    divisors = [node.args[1] for node in postorder(*mapping.indices) if build.is_op(node, Op.FLOORDIV)]
+    scalars = [var for var in divisors if isinstance(var, Var) and var not in mapping.variables]
+    values = {var: build.maximum(var, 1) for var in scalars}
+    return IndexMap(mapping.variables, tuple(substitute(index, values) for index in mapping.indices))
+
+
+def _reading_from(new: Buffer, mapping: IndexMap, pad_value: Any, action: str) -> Any:
+    """A padding value may be an element of the buffer itself, by its old indices."""
+    if not isinstance(pad_value, IndexMap) or not loads_in(*pad_value.indices):
+        return pad_value
+    element, *others = loads_in(*pad_value.indices)
+    same = (identifier(element.buffer.name), len(element.indices)) == (identifier(new.name), len(mapping.variables))
+    if others or not same or pad_value.indices != (element,):
+        raise ScheduleError(f"cannot {action}: a pad_value that reads memory must be one element of {new.name}")
+    return IndexMap(pad_value.variables, (Load(new, mapping(element.indices)),))
 
 
 def _readable(func: Func) -> set[Var]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tir.analysis.accesses import Access, accesses, writes
+from tir.analysis.answers import PROVED
+from tir.analysis.sources import self_contained
 from tir.ir import build
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import TRUE, ZERO, Buffer, Expr, Op, Var
@@ -30,15 +32,21 @@ def padded(before: Func, after: Func, old: Buffer, new: Buffer, slots: Access, v
         promise = padding.nest(f"buffer_{new.name}_assumptions", False)
         return replace(after, root=replace(after.root, body=(*promise, *after.root.body)))
     bands = {band[0].var: band for write in written if (band := _sweep(before, write))}
+    swept = after
     for var, band in bands.items():
-        after = _Padding.of(new, slots, value, action).swept(find_loop(after, var), band)
-    if bands:
-        return after
+        swept = _Padding.of(new, slots, value, action).swept(find_loop(swept, var), band)
+    if bands and (not padding.value.has_load or self_contained(_in_writers(swept, new), 0) is PROVED):
+        return swept
     level = 1
     while new in allocated_buffers(site_at(after, written[-1].position[:level]).node):
         level += 1
     last = site_at(after, written[-1].position[:level])
     return last.replaced(last.node, *padding.nest(f"buffer_{new.name}_padding", True))
+
+
+def _in_writers(func: Func, buffer: Buffer) -> list[Access]:
+    """The stores, and the loads that they make of the same buffer."""
+    return [a for a in accesses(func, buffer) if isinstance(a.stmt, Store) and a.stmt.buffer is buffer]
 
 
 def _sweep(func: Func, write: Access) -> list[For]:
@@ -81,7 +89,7 @@ class _Padding:
     def of(buffer: Buffer, slots: Access, value: Any, action: str) -> _Padding:
         loops = [For(loop_var(f"axis{n}", dim), dim, ()) for n, dim in enumerate(buffer.dims)]
         element, taken = preimage(slots, loops, action)
-        if isinstance(value, IndexMap) and len(value.indices) == 1 and not value.indices[0].has_load:
+        if isinstance(value, IndexMap) and len(value.indices) == 1:
             value = build.cast(buffer.dtype, value([loop.var for loop in loops])[0])
         elif isinstance(value, int | float):
             value = build.const(value, buffer.dtype)

@@ -13,10 +13,10 @@ from typing import Any
 from tir.ir import build
 from tir.ir.dtype import INDEX, INT32, INT64, DType, dtype_of
 from tir.ir.errors import ProgramError, ScheduleError
-from tir.ir.expr import Apply, Const, Expr, Op, Var
+from tir.ir.expr import Apply, Const, Expr, Load, Op, Var
 from tir.ir.limits import MAX_RANK
 from tir.ir.visit import fold
-from tir.schedule.index_map import IndexMap
+from tir.schedule.index_map import IndexMap, named_buffer
 from tir.schedule.instructions import OpenIndexMap, variable_names
 from tir.schedule.step import Handle, IntRef
 from tir.script.expressions import within_limits
@@ -150,6 +150,10 @@ class _MapReader:
             return build.const(graph.number(node), _exact(dtype_of(graph.dtype(node))))
         if kind == "Cast":
             return build.cast(_exact(dtype_of(graph.dtype(node))), self._expr(graph.child(node, "value")))
+        if kind in ("TensorLoad", "BufferLoad"):
+            indices = tuple([to_index(self._expr(index)) for index in graph.items(node, "indices")])
+            name = graph.name(graph.child(node, "source" if kind == "TensorLoad" else "buffer"))
+            return Load(named_buffer(name, len(indices)), indices)
         if kind == "Call":
             kind, operands = graph.string(graph.child(node, "op")).rpartition(".")[2], graph.items(node, "args")
         else:

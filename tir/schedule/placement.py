@@ -30,7 +30,7 @@ from tir.ir.expr import Buffer, Expr, Var
 from tir.ir.index import linear, simplify
 from tir.ir.stmt import Block, For, Func, Let, Stmt
 from tir.ir.visit import children, free_vars, holders, loaded_buffers, stored_buffers, substitute, used_buffers
-from tir.schedule.domains import consuming_domain, nest_over, own_top, producing_domain
+from tir.schedule.domains import consuming_domain, nest_over, own_top, producing_domain, with_axes_for
 from tir.schedule.edits import require_room
 from tir.schedule.inlining import compute_inline, reverse_compute_inline
 from tir.schedule.refusal import require, whole_number
@@ -50,10 +50,10 @@ def compute_at(
     return reusing_trial(func, key, lambda: _compute_at(site, target, preserve_unit_loops, index)), None
 
 
-def _compute_at(site: Site[Block], target: Site[For], keep_units: bool, index: int) -> Func:
+def _compute_at(site: Site[Block], target: Site[For], keep_units: bool, index: int, in_full: bool = False) -> Func:
+    action = f"compute block {site.node.name} at {describe(target.node)}"
+    site, target = _movable(site, target, action)
     func, block = site.func, site.node
-    action = f"compute block {block.name} at {describe(target.node)}"
-    _require_movable(site, target, action)
     require(stage_of(block).pure, action)
     wanted = {b: [read for read in _others(func, b, block) if read.under(target.node.var)] for b in outputs(block)}
     if not any(wanted.values()) and any(b in func.params or _others(func, b, block) for b in outputs(block)):
@@ -61,7 +61,7 @@ def _compute_at(site: Site[Block], target: Site[For], keep_units: bool, index: i
     for buffer in outputs(block):
         if other := next((write for write in writes(func, buffer) if not write.inside(block)), None):
             raise ScheduleError(f"cannot {action}: {_owner(other)} also writes {buffer.name}")
-    domain = producing_domain(block, wanted, target.depth + 1)
+    domain = {} if in_full else producing_domain(block, wanted, target.depth + 1)
     move = _move(site, target, nest_over(block, domain, target, keep_units), index, action)
     old, new = instances(block, site.context), instances(move.new.node, move.new.context)
     whole = runs_whole_points(block, site.context, move.depth)
@@ -98,17 +98,18 @@ def reverse_compute_at(
     if isinstance(loop, LoopRef) and isinstance(loop.var, str):
         return reverse_compute_inline(func, block) if loop.var == "inline" else (func, None)
     site, target = find_block(func, block), find_loop(func, loop)
-    node = site.node
-    action = f"compute block {node.name} at {describe(target.node)}"
-    _require_movable(site, target, action)
+    action = f"compute block {site.node.name} at {describe(target.node)}"
+    site, target = _movable(site, target, action)
+    func, node, index = site.func, site.node, whole_number(index, "index")
     require(stage_of(node).independent, action)
     ready = {b: [write for write in writes(func, b) if write.under(target.node.var)] for b in inputs(node)}
-    if not any(ready.values()) and any(w.position < site.position for b in ready for w in writes(func, b)):
-        raise ScheduleError(f"cannot {action}: nothing under the loop writes what it reads")
+    if not any(ready.values()):
+        if any(w.position < site.position for b in ready for w in writes(func, b)):
+            raise ScheduleError(f"cannot {action}: nothing under the loop writes what it reads")
+        if _comes_first(site, target) and not loaded_buffers(target.node).keys().isdisjoint(outputs(node)):
+            return _compute_at(site, target, preserve_unit_loops, index, in_full=True), None
     domain = consuming_domain(node, ready, target.depth + 1)
-    move = _move(
-        site, target, nest_over(node, domain, target, preserve_unit_loops), whole_number(index, "index"), action
-    )
+    move = _move(site, target, nest_over(node, domain, target, preserve_unit_loops), index, action)
     old = instances(node, site.context)
     if includes(old, instances(move.new.node, move.new.context), move.depth) is not PROVED:
         move = move.skipping_as_before(action)
@@ -189,20 +190,22 @@ def _others(func: Func, buffer: Buffer, block: Block) -> list[Access]:
     return [read for read in reads(func, buffer) if not read.inside(block)]
 
 
-def _require_movable(site: Site[Block], target: Site[For], action: str) -> None:
+def _movable(site: Site[Block], target: Site[For], action: str) -> tuple[Site[Block], Site[For]]:
+    """The same two, once the block has an axis for each loop that it uses directly and would leave."""
     block = site.node
     if not site.ancestors or site.scope.node is not target.scope.node:
         raise ScheduleError(f"cannot {action}: they are not directly in the same block")
     if target.node in site.ancestors:
         raise ScheduleError(f"cannot {action}: it is already under the loop")
-    left = [stmt for stmt in site.ancestors if stmt not in target.ancestors]
-    bound = [stmt.var for stmt in left if isinstance(stmt, For)]
-    if free := outer_variables(block):
-        around = site.ancestors[len(site.scope.ancestors) :]
-        bound += [s.var for stmt in around for s in children(stmt) if isinstance(s, Let)]
-    if used := [var.name for var in bound if var in free]:
-        raise ScheduleError(f"cannot {action}: its body uses {used[0]} directly, not through an axis")
-    require_room(target, len(block.axes))
+    free = outer_variables(block)
+    around = site.ancestors[len(site.scope.ancestors) :] if free else ()
+    if lets := [s.var.name for stmt in around for s in children(stmt) if isinstance(s, Let) and s.var in free]:
+        raise ScheduleError(f"cannot {action}: its body uses {lets[0]} directly, not through an axis")
+    if left := [loop for loop in site.loops if loop.var in free and loop not in target.ancestors]:
+        site = site.rebuilt(with_axes_for(block, left, site.loops, action))
+        target = find_loop(site.func, target.node.var)
+    require_room(target, len(site.node.axes))
+    return site, target
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from tir.ir import build
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import TRUE, Buffer, Expr, Load, Op, Var
 from tir.ir.index import linear, simplify
-from tir.ir.stmt import Axis, AxisKind, Block, For, Func, If, Scalar, Stmt, Store
-from tir.ir.visit import clone, free_vars, redirect
+from tir.ir.stmt import Axis, AxisKind, Block, For, Func, If, Stmt, Store
+from tir.ir.visit import clone, free_vars, postorder, redirect
 from tir.schedule.buffers import BufferChoice, buffer_at, chosen_buffer, scope_name
 from tir.schedule.domains import nest_given, own_top
 from tir.schedule.edits import nest
@@ -80,13 +80,16 @@ def _reindex_cache(
     return after, Noted(made, {f"{side}_buffer_index": number, "index_map": mapping})
 
 
-def under_same_loops(copy: Block, site: Site[Block], gap: Gap, action: str) -> Stmt:
-    """The copy under those of the block's loops, inside the gap, that its axes use."""
+def under_same_loops(copy: Block, site: Site[Block], gap: Gap, action: str, by_use: bool = False) -> Stmt:
+    """The copy under those of the block's loops, inside the gap, that its axes use; with `by_use`, in that order."""
     inner = site.context.loops[gap.depth :]
     used = frozenset[Var]().union(*[axis.binding.vars for axis in copy.axes])
     for loop in reversed(inner):
         used |= loop.end.vars if loop.var in used else set()
     loops = [For(loop.var, loop.extent, (), start=loop.start) for loop in inner if loop.var in used]
+    if by_use and all(used.isdisjoint(loop.end.vars - gap.visible) for loop in loops):
+        order = postorder(*[axis.binding for axis in copy.axes])
+        loops.sort(key=lambda loop: order.index(loop.var))
     unused = {loop.var for loop in inner} - used
     parts = [part for part in build.conjuncts(site.node.predicate) if not part.has_load and not part.vars & unused]
     context = gap.beside.context
@@ -131,7 +134,7 @@ class _Use:
 
     def cache(self, name: str, scope: str, slots: tuple[Expr, ...], written: Sequence[Expr]) -> Buffer:
         func, axes = self.site.func, self.axes(slots)
-        sizes = [*func.sizes, *[param.var for param in func.params if isinstance(param, Scalar)]]
+        sizes = func.integers
         outer = Gap.first(self.site.scope).visible
         if not all(index.vars <= {*outer, *[axis.var for axis in axes]} for index in self.indices):
             raise ScheduleError(f"cannot {self.action}: its indices use a loop directly, not through an axis")

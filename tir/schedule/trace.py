@@ -259,7 +259,7 @@ class _Replayer:
 
     def _meaning(self, free: IntRef | str) -> Expr:
         if isinstance(free, str):
-            sizes: dict[str, Var] = {size.name: size for size in self._sch.func.sizes}
+            sizes: dict[str, Var] = {var.name: var for var in self._sch.func.integers}
             if free not in sizes:
                 raise ScheduleError(f"the index map uses {free:.80}, which is neither an index nor a size")
             return sizes[free]

@@ -11,7 +11,7 @@ from tir.ir.errors import Error, ScheduleError
 from tir.ir.expr import Const, Var
 from tir.ir.expr_printer import ExprPrinter
 from tir.ir.printer import literal_text
-from tir.schedule.index_map import IndexMap
+from tir.schedule.index_map import IndexMap, named_buffer
 from tir.schedule.instructions import (
     MAX_NESTING,
     MAX_STEPS,
@@ -177,6 +177,10 @@ class _Reader:
         scope: dict[str, object] = {var.name: var for var in variables}
         free: dict[Var, IntRef | str] = {}
         body = _WithoutWidths().visit(node.body)
+        for part in ast.walk(body):
+            if isinstance(part, ast.Subscript) and isinstance(part.value, ast.Name):
+                rank = len(part.slice.elts) if isinstance(part.slice, ast.Tuple) else 1
+                scope.setdefault(part.value.id, named_buffer(part.value.id, rank))
         for name in [part.id for part in ast.walk(body) if isinstance(part, ast.Name)]:
             if name in scope or name == "T":
                 continue

@@ -299,6 +299,7 @@ FUNCTIONS: dict[str, Callable[..., Operand]] = {
     "min_value": lambda dtype: _extreme(-1, dtype),
     "max_value": lambda dtype: _extreme(1, dtype),
     "infinity": _infinity,
+    "undef": lambda dtype="int32": convert(to_dtype(dtype), 0),
     "Ramp": _ramp,
     "ramp": _ramp,
     "Broadcast": lambda value, lanes: build.broadcast(to_expr(value), _lanes(lanes)),
