@@ -218,6 +218,15 @@ def accesses(func: Func, buffer: Buffer) -> list[Access]:
     """All accesses of `buffer`, in program order."""
     key = (accesses, buffer)
     if key not in func.facts:
+        func.facts[key] = _possible(mentions(func, buffer))
+    result: list[Access] = func.facts[key]
+    return result
+
+
+def mentions(func: Func, buffer: Buffer) -> list[Access]:
+    """`accesses`, with those that plainly never happen. TVM counts them when it shapes a loop nest."""
+    key = (mentions, buffer)
+    if key not in func.facts:
         func.facts[key] = _search(func, buffer, used_buffers)
     result: list[Access] = func.facts[key]
     return result
@@ -225,7 +234,7 @@ def accesses(func: Func, buffer: Buffer) -> list[Access]:
 
 def accesses_at(func: Func, buffer: Buffer, position: tuple[int, ...]) -> list[Access]:
     """Those of `accesses` that are in the statement at `position`."""
-    found = _search(func, buffer, used_buffers, position)
+    found = _possible(_search(func, buffer, used_buffers, position))
     return [access for access in found if access.position[: len(position)] == position]
 
 
@@ -244,7 +253,9 @@ def _search(
                 visit(stmt, context.in_loop(stmt), place, facts)
                 continue
             if (buffer, place) not in facts:
-                facts[buffer, place] = accesses_in(stmt, buffer, context, place)
+                mentioned: list[Access] = []
+                _collect(stmt, buffer, context, place, mentioned)
+                facts[buffer, place] = mentioned
             found.extend(facts[buffer, place])
 
     visit(func.root, _TOP, (), func.facts)
@@ -258,7 +269,11 @@ def accesses_in(stmt: Stmt, buffer: Buffer, context: Context = _TOP, position: t
     """The accesses of `buffer` in one statement, which runs in `context`."""
     found: list[Access] = []
     _collect(stmt, buffer, context, position, found)
-    return [access for access in found if FALSE not in access.guards]
+    return _possible(found)
+
+
+def _possible(group: list[Access]) -> list[Access]:
+    return [access for access in group if FALSE not in access.guards]
 
 
 def _collect(stmt: Stmt, buffer: Buffer, context: Context, position: tuple[int, ...], found: list[Access]) -> None:
@@ -312,7 +327,7 @@ def reads(func: Func, buffer: Buffer) -> list[Access]:
 def writes(func: Func, buffer: Buffer) -> list[Access]:
     key = (writes, buffer)
     if key not in func.facts:
-        group = func.facts.get((accesses, buffer)) or _search(func, buffer, stored_buffers)
+        group = func.facts.get((accesses, buffer)) or _possible(_search(func, buffer, stored_buffers))
         func.facts[key] = [access for access in group if access.is_write]
     result: list[Access] = func.facts[key]
     return result

@@ -7,7 +7,7 @@ from math import gcd
 
 from tir.analysis.accesses import Datum
 from tir.analysis.answers import PROVED
-from tir.analysis.solver import find_model, multiplied
+from tir.analysis.solver import find_model
 from tir.ir import build
 from tir.ir.dtype import INDEX
 from tir.ir.expr import TRUE, Apply, Const, Expr, Op, Var
@@ -18,6 +18,7 @@ from tir.ir.index import (
     factors_of,
     linear,
     monomial,
+    multiplied,
     product,
     simplify,
     slack,

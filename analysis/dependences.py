@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from tir.analysis.accesses import Access, accesses, shared_depth
 from tir.analysis.algebra import updates_commute
 from tir.analysis.answers import PROVED, Answer, Unknown, all_proved
-from tir.analysis.instances import Pair, lexically_before
+from tir.analysis.instances import Pair, counterexample, element_text, instance_text, iteration, lexically_before
 from tir.analysis.inverse import determined, guarded_range
 from tir.analysis.solver import find_model, small_model
 from tir.analysis.sources import private
@@ -172,6 +172,19 @@ def _held_at_start(access: Access) -> set[Expr]:
         if all(linear(substitute(atom, start)).lo == atom.lo for atom in digits):
             pinned.add(var)
     return pinned
+
+
+def same_element(a: Access, b: Access) -> Answer:
+    """In each iteration of their loops in which either happens, do the two accesses name one element?"""
+    if a.loops != b.loops or a.data or b.data:
+        return Unknown(f"{a.buffer.name} is used at places that vary with inner loops or with the data")
+    apart = build.any_of(build.binary(Op.NE, x.expr, y.expr) for x, y in zip(a.indices, b.indices))
+    conditions = [build.any_of(build.all_of(access.guards) for access in (a, b)), apart]
+    if not isinstance(model := find_model(conditions), dict):
+        return model
+    model = small_model(conditions, model)
+    text = f"{instance_text(b, iteration(b, model))} {element_text(b, model)}, and also uses {element_text(a, model)}"
+    return counterexample(b, model, text)
 
 
 def stays_before(first: Sequence[Access], second: Sequence[Access], depth: int = 0, quick: bool = False) -> Answer:

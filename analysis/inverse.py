@@ -12,7 +12,7 @@ from functools import lru_cache
 from tir.ir import build
 from tir.ir.dtype import INDEX
 from tir.ir.expr import Const, Expr, Op, Var
-from tir.ir.index import Linear, constant, digit_of, exact_quotient, linear, product, slack, weighted_sum
+from tir.ir.index import Linear, constant, digit_of, exact_quotient, linear, multiplied, product, slack, weighted_sum
 
 
 def multiple_within(part: Linear, form: Linear) -> int | None:
@@ -79,6 +79,13 @@ class Inverse:
         """A value for every unknown, taking the least for whatever is left open. The caller must check it."""
         while self._divide_by_size():
             self._solve()
+        for atom, value in list(self._values.items()):
+            # Of a quotient and a remainder by a size, the one that is left open is taken as 0.
+            if multiplied(atom) and not build.is_op(atom, Op.MUL) and self._is_open(atom.args[0]):
+                scale = linear(atom.args[1]) if build.is_op(atom, Op.FLOORDIV) else constant(1)
+                if not self._is_open(atom.args[1]):
+                    self._equations.append((linear(atom.args[0]), product(value, scale)))
+                    self._solve()
         while self._digits:
             base, digits = self._digits.popitem()
             self._joined.add(base)

@@ -12,9 +12,8 @@ from typing import Any, TypeAlias
 from tir.analysis.answers import PROVED, Proved, Unknown
 from tir.analysis.smt import Scope
 from tir.ir.build import le
-from tir.ir.dtype import INDEX
-from tir.ir.expr import Apply, Const, Expr, Op, Var
-from tir.ir.index import Linear, linear
+from tir.ir.expr import Const, Expr, Var
+from tir.ir.index import Linear, linear, multiplied
 from tir.ir.visit import postorder, substitute
 
 PROOF_BUDGET = 3_000_000  # z3's work units, so that the machine's load cannot change an answer.
@@ -44,15 +43,6 @@ def find_model(conditions: Sequence[Expr], absent: Absent = ()) -> Proved | Mode
     if not scope.exact or not all(claim.exact for claim in inner):
         return Unknown("an index uses arithmetic that the prover does not model")
     return {var: int(values.get(name, var.lo)) for var, name in scope.names.items()}
-
-
-def multiplied(expr: Expr) -> list[Expr]:
-    """The factors of a product of unknown indices, or an unknown divisor."""
-    if not isinstance(expr, Apply) or expr.dtype is not INDEX or len(expr.args) != 2 or not expr.args[1].vars:
-        return []
-    if expr.op is Op.MUL and expr.args[0].vars:
-        return list(expr.args)
-    return [expr.args[1]] if expr.op in (Op.FLOORDIV, Op.FLOORMOD) else []
 
 
 def _at_small_sizes(conditions: Sequence[Expr], absent: Absent) -> Model | None:

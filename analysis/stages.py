@@ -186,7 +186,9 @@ def keeps_neighbours(old: Neighbours, new: Neighbours, depth: int) -> Answer:
         )
         answer = settled(side.func, side.moved, earlier, depth)
         if answer is PROVED:
-            answer = stays_before(side.moved, later, depth)
+            answer = stays_before(side.moved, [other for other in later if other.is_write], depth)
+        if answer is PROVED and (stores := [access for access in side.moved if access.is_write]):
+            answer = settled(side.func, [other for other in later if not other.is_write], stores, depth)
         if answer is not PROVED:
             return answer
     return PROVED

@@ -22,7 +22,11 @@ from support.nests import RECORD, cases, outline
 from tvm.script import tirx
 
 import tir
+from tir.analysis.accesses import accesses
+from tir.analysis.answers import PROVED
+from tir.analysis.sources import self_contained
 from tir.analysis.verifier import verify_program
+from tir.ir.visit import allocated_buffers
 from tir.schedule.state import PRIMITIVES
 from tir.schedule.step import BlockRef, IntRef, LoopRef
 from tir.testing.assertions import assert_same_answer
@@ -49,6 +53,10 @@ def text_of(theirs):
     return theirs.mod["main"].script().replace(", strides=(1,)", "")
 
 
+def reads_unwritten(func):
+    return any(self_contained(accesses(func, buffer), 0) is not PROVED for buffer in allocated_buffers(func.root))
+
+
 def goes_wrong(before, theirs):
     """Does TVM's program, read and run by tir, break a rule or give another answer?"""
     if not tvm.s_tir.analysis.verify_well_formed(theirs.mod["main"], assert_mode=False):
@@ -61,6 +69,8 @@ def goes_wrong(before, theirs):
         return False
     try:
         verify_program(after)
+        if reads_unwritten(after) and not reads_unwritten(before):
+            return True
         for seed in range(4):
             assert_same_answer(before, after, random_arguments(before, random.Random(seed)))
     except (tir.Error, AssertionError):

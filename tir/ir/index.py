@@ -197,7 +197,7 @@ def _digits_joined(form: Linear) -> Linear:
         if isinstance(low, Var):
             continue
         if (radix := _constant_divisor(low, Op.FLOORMOD)) is None:
-            if joined := _joined_by_size(form, low):
+            if joined := _joined_in_products(form, low):
                 return joined
             continue
         for high, high_c in form.terms.items():
@@ -210,11 +210,11 @@ def _digits_joined(form: Linear) -> Linear:
     return form
 
 
-def _joined_by_size(form: Linear, term: Expr) -> Linear | None:
-    """The same for `x // n * n + x % n`, where `term` is the remainder, alone or times other atoms."""
+def _joined_in_products(form: Linear, term: Expr) -> Linear | None:
+    """The same where `term` is a remainder by a size, or any remainder times other atoms."""
     factors = factors_of(term)
     for number, low in enumerate(factors):
-        if build.is_op(low, Op.FLOORMOD) and low.args[1].vars and low.args[1].lo > 0:
+        if build.is_op(low, Op.FLOORMOD) and low.args[1].lo > 0:
             scale = monomial(factors[:number] + factors[number + 1 :]) * form.terms[term]
             high = product(product(linear(build.floordiv(*low.args)), linear(low.args[1])), scale)
             if high.terms and all(form.terms.get(atom) == c for atom, c in high.terms.items()):
@@ -282,17 +282,17 @@ def _normal_form(expr: Expr) -> Linear:
 
 
 def _divided_by_size(op: Op, a: Linear, size: Linear) -> Linear:
-    """Takes the whole multiples of a positive `size` out first."""
-    if (quotient := exact_quotient(a, size)) is not None:
-        return quotient if op is Op.FLOORDIV else constant(0)
-    wholes = {atom: whole for atom, c in a.terms.items() if (whole := exact_quotient(Linear({atom: c}), size))}
-    rest = Linear({atom: c for atom, c in a.terms.items() if atom not in wholes}, a.const)
+    """Takes the whole multiples of a positive `size` out first, if that leaves fewer terms."""
+    leading = Linear(dict([min(size.terms.items(), key=_term_order)]))
+    whole = weighted_sum([(q, 1) for atom, c in a.terms.items() if (q := exact_quotient(Linear({atom: c}), leading))])
+    rest = a - product(whole, size)
+    if not rest.terms.keys() < a.terms.keys() or (rest.const and not a.const):
+        whole, rest = constant(0), a
     atom = rest.as_atom()
-    if atom and build.is_op(atom, Op.FLOORMOD) and atom.args[1] is size.expr:
-        part = constant(0) if op is Op.FLOORDIV else rest
-    else:
-        part = _atom(Apply(op, (rest.expr, size.expr), INDEX))
-    return weighted_sum([(part, 1), *[(whole, 1) for whole in wholes.values()]]) if op is Op.FLOORDIV else part
+    if rest == constant(0) or (atom and build.is_op(atom, Op.FLOORMOD) and atom.args[1] is size.expr):
+        return whole if op is Op.FLOORDIV else rest
+    part = _atom(Apply(op, (rest.expr, size.expr), INDEX))
+    return whole + part if op is Op.FLOORDIV else part
 
 
 def _extreme(op: Op, a: Linear, b: Linear) -> Linear:
@@ -308,6 +308,15 @@ def _extreme(op: Op, a: Linear, b: Linear) -> Linear:
 
 def factors_of(atom: Expr) -> list[Expr]:
     return [*factors_of(atom.args[0]), *factors_of(atom.args[1])] if build.is_op(atom, Op.MUL) else [atom]
+
+
+def multiplied(expr: Expr) -> list[Expr]:
+    """The factors of a product of unknown indices, or an unknown divisor."""
+    if not isinstance(expr, Apply) or expr.dtype is not INDEX or len(expr.args) != 2 or not expr.args[1].vars:
+        return []
+    if expr.op is Op.MUL and expr.args[0].vars:
+        return list(expr.args)
+    return [expr.args[1]] if expr.op in (Op.FLOORDIV, Op.FLOORMOD) else []
 
 
 def monomial(factors: list[Expr]) -> Linear:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tir.analysis.accesses import Access, accesses, accesses_in, reads, shared_depth, writes
+from tir.analysis.accesses import Access, accesses, accesses_in, mentions, reads, shared_depth, writes
 from tir.analysis.answers import PROVED, all_proved
 from tir.analysis.dependences import stays_before
 from tir.analysis.regions import Interval, bounding_box
@@ -106,9 +106,14 @@ def cache_write(
         raise ScheduleError(f"cannot {action}: it never writes it")
     writers: list[Site[Stmt]] = [site, *_bare_stores_before(site, group)]
     own = [access for access in group if access.is_write and any(writer.holds(access) for writer in writers)]
-    moved = [a for a in group if any(user.holds(a) for user in writers + ([] if a.is_write else [*readers]))]
+
+    def goes_to_cache(access: Access) -> bool:
+        return any(user.holds(access) for user in (writers if access.is_write else [*writers, *readers]))
+
+    moved = list(filter(goes_to_cache, group))
     others = [access for access in group if access not in moved]
-    gap = Gap.between(own[-1], [access.position for access in others], scope)
+    users = [access for access in mentions(func, buffer) if scope.holds(access) and not goes_to_cache(access)]
+    gap = Gap.between(own[-1], [access.position for access in users], scope)
     # With a second writer, the cache and the buffer agree only from the block's own write to the copy.
     rivals = [access for access in others if access.is_write]
     depth = gap.depth if rivals else scope.depth

@@ -15,10 +15,10 @@ from tir.analysis.regions import Interval, bounding_box, span
 from tir.analysis.stages import own_nest
 from tir.ir import build
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import ONE, Buffer, Expr, Var
+from tir.ir.expr import ONE, ZERO, Buffer, Expr, Var
 from tir.ir.index import Linear, digit_of, linear, simplify
 from tir.ir.stmt import Axis, AxisKind, Block, For, Stmt, loop_var
-from tir.ir.visit import allocated_buffers
+from tir.ir.visit import allocated_buffers, postorder
 from tir.schedule.edits import nest, rebind
 from tir.schedule.site import Site
 
@@ -44,12 +44,18 @@ def _domain(block: Block, theirs: Mapping[Buffer, Sequence[Access]], depth: int,
         if not group or not own:
             continue
         box = [Interval(i.lo.without_units(), i.hi.without_units()) for i in bounding_box(group, depth)]
+        box = [span(ZERO, dim) if _uses_floats(side) else side for side, dim in zip(box, buffer.dims)]
         footprint = bounding_box(own, len(axes))
         # An axis with one value is gone from the footprint, yet it should run only where the box holds that value.
         units = {var: side for var in axes for index, side in zip(own[0].node.indices, box) if _only(var, index, own)}
         for var, interval in (units | _solve(footprint, box, axes, consuming)).items():
             domain[var] = domain[var].hull(interval) if var in domain else interval
     return domain
+
+
+def _uses_floats(side: Interval) -> bool:
+    """No proof could follow such an index."""
+    return any(node.dtype.is_float for node in postorder(*side.lo.terms, *side.hi.terms))
 
 
 def _only(var: Var, index: Expr, group: Sequence[Access]) -> bool:

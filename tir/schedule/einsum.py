@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from tir.analysis.accesses import Access, accesses, accesses_in
+from tir.analysis.accesses import Access, accesses, accesses_at, accesses_in, mentions
 from tir.analysis.algebra import reduction_of
 from tir.analysis.answers import PROVED, all_proved
 from tir.analysis.bounds import holds
@@ -60,38 +60,39 @@ def pad_einsum(func: Func, block: BlockRef, padding: Sequence[int]) -> tuple[Fun
         return func, None
     lengthened = _with_own_loops(site, grown, action)
     block_guard = build.all_of(_reduce_guard(old, axis, action) for axis in lengthened)
-    top = _outermost_place(site)
+    used = dict.fromkeys([*read_buffers(old), *write_buffers(old), *loaded_buffers(old)])
+    shapes = {buffer: _padded_shape(old, buffer, grown, action) for buffer in used}
+    shapes = {buffer: (dims, real) for buffer, (dims, real) in shapes.items() if dims != real}
+    top, alone = _outermost_place(site, {buffer: real for buffer, (_, real) in shapes.items()}), own_top(site)
+    guarded = replace(old, predicate=build.all_of([old.predicate, block_guard]))
+    lengthened_nest = _with_extents(own_loops(site), guarded, grown, lengthened)
+    body: Body = (site_at(alone.replaced(*lengthened_nest), top.position).node,)
 
     fills, drains, pads = [], [], []
-    body: tuple[Stmt, ...] = (replace(old, predicate=build.all_of([old.predicate, block_guard])),)
-    for buffer in dict.fromkeys([*read_buffers(old), *write_buffers(old), *loaded_buffers(old)]):
-        group = [] if buffer in allocated_buffers(old) else accesses_in(own_nest(old), buffer)
-        dims, real = _padded_shape(old, buffer, group, grown, action)
-        if dims == real:
-            continue
+    for buffer, (dims, real) in shapes.items():
         require_room_for(dims, action)
         pads.append(pad := Buffer(f"{buffer.name}_pad", dims, buffer.dtype, buffer.scope))
         body = redirect(body, buffer, pad)
-        here = [access for access in accesses(func, buffer) if site.holds(access)]
-        drain = _copy(pad, buffer, real, real, pad.name) if buffer in stored_buffers(old) else None
+        here = [access for access in accesses(func, buffer) if top.holds(access)]
+        drain = _copy(pad, buffer, real, real, pad.name) if buffer in stored_buffers(top.node) else None
         drains += [drain] if drain else []
         if not drain or not _overwrites(here, accesses_in(drain, buffer, top.context), top.depth):
             fills.append(_copy(buffer, pad, dims, real, pad.name))
-    alone = own_top(site)
-    (inner,) = _with_extents(own_loops(site), body[0], grown, lengthened)
-    for buffer in used_buffers(inner):
-        if not all(holds(build.all_of(bounds_of(a)), a.guards) for a in accesses_in(inner, buffer, alone.context)):
+    after = with_allocation(top.replaced(*fills, *body, *drains), site.scope.node.id, *pads)
+    new = find_block(after, old.id)
+    for buffer in used_buffers(new.node):
+        if not all(holds(build.all_of(bounds_of(a)), a.guards) for a in accesses_at(after, buffer, new.position)):
             raise ScheduleError(f"cannot {action}: an added point might go outside {buffer.name}")
-    top = site_at(alone.replaced(inner), top.position)
-    return with_allocation(top.replaced(*fills, top.node, *drains), site.scope.node.id, *pads), None
+    return after, None
 
 
-def _outermost_place(site: Site[Block]) -> Site[Stmt]:
-    """The copies go around the outermost statement in which no other shares a changing buffer with the block."""
-    block, place = site.node, own_top(site)
-    groups = [accesses(site.func, buffer) for buffer in used_buffers(block)]
-    rivals = [a for group in groups for a in group if a.is_write or a.buffer in stored_buffers(block)]
-    while isinstance((outer := place.parent).node, For) and all(site.holds(a) for a in rivals if outer.holds(a)):
+def _outermost_place(site: Site[Block], copied: Mapping[Buffer, tuple[Expr, ...]]) -> Site[Stmt]:
+    """The statement that the copies go around. All in it use them, which is right if they hold the whole buffers."""
+    place, whole = own_top(site), all(real == buffer.dims for buffer, real in copied.items())
+    group = [access for buffer in copied for access in mentions(site.func, buffer)]
+    while isinstance((outer := place.parent).node, For) and copied.keys().isdisjoint(allocated_buffers(outer.node)):
+        if not all(site.holds(a) or (whole and not a.data and not bounds_of(a)) for a in group if outer.holds(a)):
+            break
         place = outer
     return place
 
@@ -148,23 +149,22 @@ def _reduce_guard(block: Block, axis: Axis, action: str) -> Expr:
 
 
 def _padded_shape(
-    block: Block, buffer: Buffer, group: Sequence[Access], grown: Mapping[Var, Expr], action: str
+    block: Block, buffer: Buffer, grown: Mapping[Var, Expr], action: str
 ) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
     """The shape of a buffer's padded copy, and how much of it is real."""
-    dims, real = list(buffer.dims), list(buffer.dims)
+    dims, real, group = list(buffer.dims), list(buffer.dims), accesses_in(own_nest(block), buffer)
     for number in range(len(dims)):
         indices = [access.node.indices[number] for access in group]
         axes = [axis for axis in block.axes if axis.var in grown and axis.var in indices]
         if axes:
-            real[number] = axes[0].extent
+            fits = holds(build.le(axes[0].extent, dims[number]))
+            real[number] = axes[0].extent if fits else simplify(build.minimum(axes[0].extent, dims[number]))
             dims[number] = simplify(reduce(build.maximum, [grown[axis.var] for axis in axes]))
         for access, index in zip(group, indices):
             plain = index in grown or (grown.keys().isdisjoint(index.vars) and not (index.has_load and axes))
             inside = not axes or holds(build.lt(access.context.resolve(index), real[number]), access.guards)
-            if not plain or not inside or any(axis.extent is not real[number] for axis in axes):
+            if not plain or not inside or any(axis.extent is not axes[0].extent for axis in axes):
                 raise ScheduleError(f"cannot {action}: the index {index!r} of {buffer.name} is not simply an axis")
-        if not holds(build.le(real[number], buffer.dims[number])):
-            raise ScheduleError(f"cannot {action}: {buffer.name} is shorter than the axis that indexes it")
     return tuple(dims), tuple(real)
 
 

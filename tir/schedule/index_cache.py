@@ -10,10 +10,10 @@ from tir.ir.dtype import INDEX, INT32, INT64
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import Apply, Buffer, Expr, Load, Op, Var
 from tir.ir.index import simplify
-from tir.ir.stmt import AxisKind, Block, Func, Stmt, Store
-from tir.ir.visit import clone, postorder
+from tir.ir.stmt import AxisKind, Block, Body, For, Func, If, Stmt, Store, loop_var
+from tir.ir.visit import clone, postorder, substitute_in, transform, walk
 from tir.schedule.buffers import scope_name
-from tir.schedule.edits import with_allocation
+from tir.schedule.edits import nest, with_allocation
 from tir.schedule.gaps import Gap
 from tir.schedule.refusal import whole_number
 from tir.schedule.reindexing import under_same_loops
@@ -26,7 +26,8 @@ def cache_index(func: Func, block: BlockRef, storage_scope: str, cse_thresh: int
     site = find_block(func, block)
     old = site.node
     action = f"cache the indices of block {old.name}"
-    if not site.ancestors or len(old.body) != 1 or not isinstance(store := old.body[0], Store):
+    store, *others = [stmt for stmt in walk(*old.body) if not isinstance(stmt, If)] or [old]
+    if not site.ancestors or others or not isinstance(store, Store):
         raise ScheduleError(f"cannot {action}: its body must be one store")
     gap = Gap(site.scope, site_at(func, site.position[: len(site.scope.position) + 1]), True)
     sizes, scope = frozenset(func.sizes), scope_name(storage_scope)
@@ -40,16 +41,28 @@ def cache_index(func: Func, block: BlockRef, storage_scope: str, cse_thresh: int
         indices = tuple(simplify(build.sub(axis.var, axis.start)) for axis in axes)
         spatial = tuple(replace(axis, kind=AxisKind.SPATIAL) for axis in axes)
         fill = Block(f"index_{len(tables)}", spatial, (Store(table, indices, build.cast(dtype, formula)),))
-        nests += clone((under_same_loops(fill, site, gap, action, by_use=True),))
+        nests += clone(_in_order_of_use(under_same_loops(fill, site, gap, action)))
         tables[formula] = Load(table, indices)
     if not tables:
         return func, []
-    changed = site.replaced(replace(old, body=(replace(store, value=_looked_up(store, tables)),)))
+    new = replace(store, value=_looked_up(store, tables))
+    changed = site.replaced(replace(old, body=transform(old.body, lambda stmt: new if stmt is store else None)))
     first = site_at(changed, gap.position)
     after = with_allocation(
         first.replaced(*nests, first.node), site.scope.node.id, *[t.buffer for t in tables.values()]
     )
     return after, [BlockRef(fill.id) for fill in child_blocks(nests)]
+
+
+def _in_order_of_use(top: Stmt) -> Body:
+    """The loops around a block as `ax<n>`, in the order in which its axes use them, unless one bounds another."""
+    loops, (block,) = [stmt for stmt in walk(top) if isinstance(stmt, For)], child_blocks([top])
+    if any(loop.var in other.end.vars for loop in loops for other in loops):
+        return (top,)
+    order = postorder(*[axis.binding for axis in block.axes])
+    loops.sort(key=lambda loop: order.index(loop.var))
+    names = {loop.var: loop_var(f"ax{n}", loop.extent, loop.start) for n, loop in enumerate(loops)}
+    return nest([replace(loop, var=names[loop.var]) for loop in loops], substitute_in((block,), names))
 
 
 def _repeated(store: Store, axes: set[Var], sizes: frozenset[Var], least: int) -> list[Expr]:

@@ -206,7 +206,9 @@ def reverse_compute_inline(func: Func, block: BlockRef) -> tuple[Func, None]:
     buffer, producer = source.buffer, find_block(func, source.block.id)
     _require_temporary(func, buffer, producer.node, action)
     users = [read for read in reads(func, buffer) if not read.inside(producer.node)]
-    if site.scope.node not in producer.ancestors or not all(read.inside(consumer) for read in users):
+    others = [read for read in users if not read.inside(consumer)]
+    require(all_proved(covered(read, [], 0) for read in others), f"{action}, as {buffer.name} has other readers")
+    if site.scope.node not in producer.ancestors or others:
         raise ScheduleError(f"cannot {action}: {buffer.name} has other readers, or is written in another scope")
     merged, store = _merged(site, producer, source, action)
     require(stage_of(producer.node).pure, action)

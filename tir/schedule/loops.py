@@ -97,7 +97,9 @@ def fuse(func: Func, *loops: LoopRef, preserve_unit_iters: bool = True) -> tuple
             raise ScheduleError(f"cannot fuse {describe(inner)}: it is not the whole body of loop {outer.var.name}")
     for old in band:
         require_plain(old, "fuse")
-        if old.end.has_load or any(other.var in old.start.vars | old.extent.vars for other in band):
+        if (old.end.has_load and (old is not band[0] or old.start.has_load)) or any(
+            other.var in old.start.vars | old.extent.vars for other in band
+        ):
             raise ScheduleError(f"cannot fuse {describe(old)}: its bounds depend on another of the loops or on memory")
     extent = _product([simplify(build.maximum(old.extent, 0)) for old in band])
     var = loop_var("_".join(old.var.name for old in band)[:_MAX_NAME] + "_fused", extent)

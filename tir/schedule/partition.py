@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from tir.ir import build
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import ZERO, Const, Expr
+from tir.ir.expr import ZERO, Const, Expr, Var
 from tir.ir.index import simplify
 from tir.ir.limits import MAX_LOOP_DEPTH
-from tir.ir.stmt import Block, For, Func, Stmt, loop_var
+from tir.ir.stmt import AxisKind, Block, For, Func, Stmt, loop_var
 from tir.ir.visit import clone, transform
 from tir.schedule.edits import require_room
 from tir.schedule.loops import require_plain
@@ -28,7 +28,10 @@ def loop_partition(
     old = site.node
     require_plain(old, "partition")
     require_room(site, 2)
-    pieces = [_piece(old, n, *ends) for n, ends in enumerate(itertools.pairwise([ZERO, *_cuts(old, factors)]))]
+    pieces = [
+        _piece(old, n, first, end, set(func.sizes))
+        for n, (first, end) in enumerate(itertools.pairwise([ZERO, *_cuts(old, factors)]))
+    ]
     stem = "".join(block.name for block in child_blocks(old.body)[:1]) + f"_{old.var.name}"
     parts = tuple(Block(f"{stem}{n}_partition", (), (piece,)) for n, piece in enumerate(pieces))
     return site.replaced(Block(f"{stem}_common", (), parts)), [LoopRef(piece.var) for piece in pieces]
@@ -50,11 +53,18 @@ def _cuts(loop: For, factors: Sequence[object]) -> list[Expr]:
     return [*[simplify(build.minimum(cut, loop.extent)) for cut in sums], loop.extent]
 
 
-def _piece(loop: For, number: int, first: Expr, end: Expr) -> For:
+def _piece(loop: For, number: int, first: Expr, end: Expr, sizes: set[Var]) -> For:
+    """A spatial axis that is bound to the loop takes the domain of the piece."""
     start, extent = simplify(build.add(loop.start, first)), simplify(build.sub(end, first))
     var = loop_var(f"{loop.var.name}{number}", extent, start)
+
+    def narrowed(stmt: Stmt) -> Stmt | None:
+        if not isinstance(stmt, Block) or not {*start.vars, *extent.vars} <= sizes:
+            return None
+        whole = [a for a in stmt.axes if a.binding is loop.var and a.kind is AxisKind.SPATIAL]
+        return replace(stmt, axes=tuple(replace(a, start=start, extent=extent) if a in whole else a for a in stmt.axes))
 
     def renamed(stmt: Stmt) -> Stmt | None:
         return replace(stmt, name=f"{stmt.name}_{var.name}") if isinstance(stmt, Block) else None
 
-    return For(var, extent, transform(clone(loop.body, {loop.var: var}), renamed), start=start)
+    return For(var, extent, transform(clone(transform(loop.body, narrowed), {loop.var: var}), renamed), start=start)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tir.analysis.accesses import Access, Context, accesses, accesses_at, accesses_in, reads, writes
+from tir.analysis.accesses import Access, Context, accesses, accesses_at, accesses_in, mentions, reads, writes
 from tir.analysis.answers import PROVED, all_proved
 from tir.analysis.bounds import holds
 from tir.analysis.inverse import Inverse
@@ -26,10 +27,18 @@ from tir.analysis.stages import (
 )
 from tir.ir import build
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import Buffer, Expr, Var
+from tir.ir.expr import ZERO, Buffer, Expr, Op, Var
 from tir.ir.index import linear, simplify
 from tir.ir.stmt import Block, For, Func, Let, Stmt
-from tir.ir.visit import children, free_vars, holders, loaded_buffers, stored_buffers, substitute, used_buffers
+from tir.ir.visit import (
+    children,
+    holders,
+    loaded_buffers,
+    postorder,
+    stored_buffers,
+    substitute,
+    used_buffers,
+)
 from tir.schedule.domains import consuming_domain, nest_over, own_top, producing_domain, with_axes_for
 from tir.schedule.edits import require_room
 from tir.schedule.inlining import compute_inline, reverse_compute_inline
@@ -50,18 +59,20 @@ def compute_at(
     return reusing_trial(func, key, lambda: _compute_at(site, target, preserve_unit_loops, index)), None
 
 
-def _compute_at(site: Site[Block], target: Site[For], keep_units: bool, index: int, in_full: bool = False) -> Func:
+def _compute_at(site: Site[Block], target: Site[For], keep_units: bool, index: int) -> Func:
     action = f"compute block {site.node.name} at {describe(target.node)}"
     site, target = _movable(site, target, action)
     func, block = site.func, site.node
     require(stage_of(block).pure, action)
     wanted = {b: [read for read in _others(func, b, block) if read.under(target.node.var)] for b in outputs(block)}
-    if not any(wanted.values()) and any(b in func.params or _others(func, b, block) for b in outputs(block)):
+    read_there = not loaded_buffers(target.node).keys().isdisjoint(wanted)
+    if not read_there and any(b in func.params or _others(func, b, block) for b in wanted):
         raise ScheduleError(f"cannot {action}: nothing under the loop reads what it writes")
     for buffer in outputs(block):
         if other := next((write for write in writes(func, buffer) if not write.inside(block)), None):
             raise ScheduleError(f"cannot {action}: {_owner(other)} also writes {buffer.name}")
-    domain = {} if in_full else producing_domain(block, wanted, target.depth + 1)
+    named = {b: [a for a in mentions(func, b) if not a.is_write and a.under(target.node.var)] for b in wanted}
+    domain = producing_domain(block, named, target.depth + 1)
     move = _move(site, target, nest_over(block, domain, target, keep_units), index, action)
     old, new = instances(block, site.context), instances(move.new.node, move.new.context)
     whole = runs_whole_points(block, site.context, move.depth)
@@ -103,11 +114,8 @@ def reverse_compute_at(
     func, node, index = site.func, site.node, whole_number(index, "index")
     require(stage_of(node).independent, action)
     ready = {b: [write for write in writes(func, b) if write.under(target.node.var)] for b in inputs(node)}
-    if not any(ready.values()):
-        if any(w.position < site.position for b in ready for w in writes(func, b)):
-            raise ScheduleError(f"cannot {action}: nothing under the loop writes what it reads")
-        if _comes_first(site, target) and not loaded_buffers(target.node).keys().isdisjoint(outputs(node)):
-            return _compute_at(site, target, preserve_unit_loops, index, in_full=True), None
+    if not any(ready.values()) and any(w.position < site.position for b in ready for w in writes(func, b)):
+        raise ScheduleError(f"cannot {action}: nothing under the loop writes what it reads")
     domain = consuming_domain(node, ready, target.depth + 1)
     move = _move(site, target, nest_over(node, domain, target, preserve_unit_loops), index, action)
     old = instances(node, site.context)
@@ -166,20 +174,32 @@ def _require_same_result(move: _Move, when: dict[Var, Expr], action: str) -> Non
 
 
 def _last_round(site: Site[Block], depth: int) -> list[Expr]:
-    """That the loops which only repeat a pure block are at their end. What it computed before is overwritten."""
-    block = site.node
-    repeating = [loop for loop in site.context.loops[depth:] if loop.length != 1 and loop.var not in free_vars(block)]
+    """That the loops, or their low digits, which only repeat a pure block are at their end. The last run counts."""
+    block, points = site.node, instances(site.node, site.context)
     own = [access for b in used_buffers(block) for access in accesses_at(site.func, b, site.position)]
-    if not repeating or any(access.data or (access.is_write and not access.context.certain) for access in own):
+    if not points.context.certain or any(a.data or (a.is_write and not a.context.certain) for a in own):
         return []
-    points = instances(block, site.context)
-    return [
-        build.eq(loop.var, build.sub(loop.end, 1))
-        for loop in repeating
-        if points.context.certain
-        and not any(loop.var in index.vars for index in points.indices)
-        and {guard for guard in points.guards if loop.var in guard.vars} <= set(Context().in_loop(loop).guards)
-    ]
+    conditions, direct = [], outer_variables(block)
+    for loop in site.context.loops[depth:]:
+        guards = [guard for guard in points.guards if guard not in Context().in_loop(loop).guards]
+        uses = [*[index.expr for index in points.indices], *guards]
+        if loop.length == 1 or loop.var in direct:
+            continue
+        if not any(loop.var in use.vars for use in uses):
+            conditions.append(build.eq(loop.var, build.sub(loop.end, 1)))
+        elif (run := _run_length(loop, uses)) > 1:
+            conditions.append(build.eq(build.floormod(loop.var, run), run - 1))
+    return conditions
+
+
+def _run_length(loop: For, uses: list[Expr]) -> int:
+    """For how many iterations at a time `uses` stay the same, since they only take quotients of the variable."""
+    parents = [node for node in postorder(*uses) if loop.var in node.args]
+    if loop.var in uses or loop.start is not ZERO or not all(build.is_op(node, Op.FLOORDIV) for node in parents):
+        return 1
+    extent, divisors = linear(loop.extent), [linear(node.args[1]) for node in parents]
+    fixed = not any(divisor.terms for divisor in divisors)
+    return math.gcd(extent.const, *extent.terms.values(), *[divisor.const for divisor in divisors]) if fixed else 1
 
 
 def _owner(access: Access) -> str:
@@ -265,7 +285,7 @@ def _move(site: Site[Block], target: Site[For], moved: Stmt, index: int, action:
         producing = [n for buffer in inputs(block) for n in holders(stored_buffers, buffer, target.node)]
         first, last = max(producing, default=-1) + 1, len(body)
     at = {-1: last, -2: first}.get(index, index)
-    if not first <= at <= last:
+    if not 0 <= at <= len(body):  # The proofs refuse a place on the wrong side of a neighbour.
         raise ScheduleError(f"cannot {action}: index must be -1, -2, or from {first} to {last}")
     after = find_loop(site.removed(), target.node.var).inserted(at, moved)
     return _Move(site, find_block(after, block.id), depth)

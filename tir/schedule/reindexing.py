@@ -9,7 +9,7 @@ from typing import Any
 from tir.analysis.accesses import Access, accesses, reads, shared_depth, writes
 from tir.analysis.answers import all_proved
 from tir.analysis.bounds import holds
-from tir.analysis.dependences import stays_before
+from tir.analysis.dependences import same_element, stays_before
 from tir.analysis.regions import span
 from tir.analysis.sources import includes, self_contained
 from tir.ir import build
@@ -17,7 +17,7 @@ from tir.ir.errors import ScheduleError
 from tir.ir.expr import TRUE, Buffer, Expr, Load, Op, Var
 from tir.ir.index import linear, simplify
 from tir.ir.stmt import Axis, AxisKind, Block, For, Func, If, Stmt, Store
-from tir.ir.visit import clone, free_vars, postorder, redirect
+from tir.ir.visit import clone, free_vars, redirect
 from tir.schedule.buffers import BufferChoice, buffer_at, chosen_buffer, scope_name
 from tir.schedule.domains import nest_given, own_top
 from tir.schedule.edits import nest
@@ -80,16 +80,13 @@ def _reindex_cache(
     return after, Noted(made, {f"{side}_buffer_index": number, "index_map": mapping})
 
 
-def under_same_loops(copy: Block, site: Site[Block], gap: Gap, action: str, by_use: bool = False) -> Stmt:
-    """The copy under those of the block's loops, inside the gap, that its axes use; with `by_use`, in that order."""
+def under_same_loops(copy: Block, site: Site[Block], gap: Gap, action: str) -> Stmt:
+    """The copy under those of the block's loops, inside the gap, that its axes use."""
     inner = site.context.loops[gap.depth :]
     used = frozenset[Var]().union(*[axis.binding.vars for axis in copy.axes])
     for loop in reversed(inner):
         used |= loop.end.vars if loop.var in used else set()
     loops = [For(loop.var, loop.extent, (), start=loop.start) for loop in inner if loop.var in used]
-    if by_use and all(used.isdisjoint(loop.end.vars - gap.visible) for loop in loops):
-        order = postorder(*[axis.binding for axis in copy.axes])
-        loops.sort(key=lambda loop: order.index(loop.var))
     unused = {loop.var for loop in inner} - used
     parts = [part for part in build.conjuncts(site.node.predicate) if not part.has_load and not part.vars & unused]
     context = gap.beside.context
@@ -122,11 +119,16 @@ class _Use:
         _, group = scope_and_accesses(site, buffer, action)
         own = [access for access in group if site.holds(access) and (writing or not access.is_write)]
         places = {tuple(map(simplify, access.node.indices)) for access in own}
-        if len(places) != 1 or (writing and not any(access.is_write for access in own)):
-            raise ScheduleError(f"cannot {action}: it must use the buffer at one place")
+        if not places or (writing and not any(access.is_write for access in own)):
+            raise ScheduleError(f"cannot {action}: it never {'writes' if writing else 'reads'} it")
+        if len(places) > 1:
+            require(
+                all_proved(same_element(own[0], other) for other in own[1:]),
+                f"{action}, as the copy has one slot for both",
+            )
         if any(index.has_load for index in own[0].node.indices):
             raise ScheduleError(f"cannot {action}: an index depends on the data")
-        (indices,) = places
+        indices = tuple(map(simplify, own[0].node.indices))
         return _Use(site, buffer, writing, indices, own, [a for a in group if a not in own], action)
 
     def axes(self, slots: Sequence[Expr]) -> list[Axis]:
