@@ -9,6 +9,7 @@ from tir.analysis.verifier import verify_program
 from tir.codegen.passes.checks import insert_checks
 from tir.codegen.passes.coalesce import coalesce_loops
 from tir.codegen.passes.compact import compact_buffers
+from tir.codegen.passes.dots import group_products, load_words
 from tir.codegen.passes.effort import choose_effort
 from tir.codegen.passes.erase import erase_blocks
 from tir.codegen.passes.inits import hoist_inits
@@ -17,7 +18,6 @@ from tir.codegen.passes.jam import jam_rows
 from tir.codegen.passes.lanes import choose_vector_loops
 from tir.codegen.passes.nests import Pass
 from tir.codegen.passes.packing import pack_gathers
-from tir.codegen.passes.pairs import pair_products
 from tir.codegen.passes.partition import separate_borders, separate_partial_tiles
 from tir.codegen.passes.registers import promote_to_registers
 from tir.codegen.passes.share import share_values
@@ -26,7 +26,8 @@ from tir.codegen.passes.siblings import join_parallel_loops, join_siblings
 from tir.codegen.passes.slide import slide_windows
 from tir.codegen.passes.steady import hoist_remainders, peel_warm_up
 from tir.codegen.passes.threads import assign_threads, serialize_small_work
-from tir.codegen.passes.tiles import shape_edge_tiles, shape_tiles, tile_transposes
+from tir.codegen.passes.tiles import shape_edge_tiles, shape_tiles
+from tir.codegen.passes.transposes import tile_transposes
 from tir.codegen.passes.unfuse import unfuse_loops
 from tir.codegen.passes.unroll import unroll_loops
 from tir.codegen.passes.vectorize import vectorize
@@ -47,6 +48,7 @@ LOWERING: list[Pass] = [
     hoist_inits,  # Leaves perfect nests for the next three.
     coalesce_loops,
     join_siblings,
+    group_products,  # The loops that it adds need lanes too.
     choose_vector_loops,
     pack_gathers,
     shape_tiles,
@@ -57,11 +59,11 @@ LOWERING: list[Pass] = [
     jam_rows,  # After the borders are cut off, so that they are not copied.
     join_parallel_loops,  # After the passes that need perfect nests.
     vectorize,
+    load_words,
     unroll_loops,  # After vectorize, so that each statement is widened once.
     use_shuffles,
     promote_to_registers,  # Needs the constant indices that unrolling gives.
     share_values,
-    pair_products,  # After share_values, which would name the parts of what the emitter looks for.
     hoist_remainders,  # After the passes that put named indices back in place.
     serialize_small_work,  # Counts the instructions that are left.
 ]

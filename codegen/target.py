@@ -92,6 +92,11 @@ class Target:
         return not self.is_x86 or self.vector_bytes >= 32
 
     @property
+    def has_dot_products(self) -> bool:
+        """Does one instruction add four products of bytes to each lane? No named instruction set promises that."""
+        return {64: "avx512_vnni", 32: "avx_vnni"}.get(self.vector_bytes) in self.cpu.split()
+
+    @property
     def flags(self) -> tuple[str, ...]:
         """What selects this target in gcc and clang."""
         flags = _NAMED[self.name].flags

@@ -7,10 +7,10 @@ Two kinds of vector are held in another type than the IR's. Bools are masks, as 
 from __future__ import annotations
 
 from tir.codegen.c import operators
-from tir.codegen.c.layout import Address, address_of, as_ramp
+from tir.codegen.c.layout import Address, address_of, as_ramp, covering
 from tir.codegen.c.operators import convert, splat, uniform_value
-from tir.codegen.c.syntax import Binds, Code, c_cast, c_type, call, infix, listed, literal, prefix, retyped
-from tir.codegen.passes.pairs import as_sum_of_halves
+from tir.codegen.c.syntax import Binds, Code, c_cast, c_type, call, infix, literal, prefix, retyped
+from tir.codegen.passes.words import as_dot
 from tir.ir import build
 from tir.ir.dtype import BOOL, FLOAT32, INDEX, INT32, DType
 from tir.ir.expr import COMPARISONS, ZERO, Apply, Buffer, Const, Expr, Load, Op, Var
@@ -107,8 +107,9 @@ class ExpressionWriter:
         if kind == "float" and expr.args[0].dtype.bits == 16:
             widened = build.with_args(expr, tuple(_as_float32(arg) for arg in expr.args))
             return self.code(build.cast(expr.dtype, widened))
-        if op is Op.ADD and expr.dtype.lanes > 1 and (pairs := as_sum_of_halves(expr.args[1])):
-            return call("add_pairs", *map(self.code, (expr.args[0], *pairs)))
+        if op is Op.ADD and expr.dtype.lanes > 1 and (dot := as_dot(expr.args[1])):
+            words = [self.code(build.broadcast(word, expr.dtype.lanes)) for word in (dot.a, dot.b)]
+            return call(f"add_dot{dot.size}", self.code(expr.args[0]), *words)
         if op in COMPARISONS and (narrowed := _narrowed_comparison(expr)):
             return self.code(narrowed)
         dtype = self._common_type(*expr.args, result=expr)
@@ -187,8 +188,7 @@ class ExpressionWriter:
                 return self.code(expr.args[picks[0]])
             return self.code(build.shuffle(build.broadcast(a, 2), build.broadcast(b, 2), [2 * pick for pick in picks]))
         if len(picks) > 1:
-            operands = listed([self.held_as(a, dtype).text, self.held_as(b, dtype).text, *picks])
-            return Code(f"__builtin_shufflevector({operands})", dtype.with_lanes(len(picks)))
+            return operators.shuffle(self.held_as(a, dtype), self.held_as(b, dtype), picks)
         vector = self.code(expr.args[picks[0] // lanes])
         lane = Code(f"{vector.at(Binds.POSTFIX)}[{picks[0] % lanes}]", vector.dtype.scalar)
         return infix(lane, "!=", literal(0, INDEX), BOOL) if expr.dtype is BOOL else convert(lane, expr.dtype)
@@ -203,10 +203,10 @@ class ExpressionWriter:
             value = call("reverse", self._place(buffer, _lowest_first(address, dtype), dtype))
         elif step is not None and 1 < step <= min(_LARGEST_SHUFFLED_STEP, dtype.lanes):
             value = call(f"load_every{step}", self._pointer(buffer, address), of=held)
-        elif window := _window(address):
-            run = self._place(buffer, address._replace(base=address.base + window.start), dtype.with_lanes(len(window)))
-            picks = listed(offset - window.start for offset in address.pattern)
-            value = Code(f"__builtin_shufflevector({run.text}, {run.text}, {picks})", held)
+        elif address.pattern and (cover := covering(address.pattern)) and cover.width > 1:
+            starts = [address._replace(base=address.base + start) for start in cover.starts]
+            low, high = (self._place(buffer, start, dtype.with_lanes(cover.width)) for start in starts)
+            value = operators.shuffle(low, high, cover.picks)
         else:
             how, where = self._lane_by_lane(address, dtype)
             value = call(f"load_{how}", self._pointer(buffer, address), where, of=held)
@@ -257,14 +257,6 @@ class ExpressionWriter:
             operators.vector_literal(address.pattern, _index_type(offsets)) if address.pattern else self.code(offsets)
         )
         return f"at{held.dtype.bits}", held
-
-
-def _window(address: Address) -> range | None:
-    """The offsets of a shorter or equal vector that has every lane of a load, and reaches no further."""
-    if not address.pattern:
-        return None
-    window = range(min(address.pattern), max(address.pattern) + 1)
-    return window if 1 < len(window) <= len(address.pattern) and len(window).bit_count() == 1 else None
 
 
 def _from_memory(value: Code, dtype: DType) -> Code:

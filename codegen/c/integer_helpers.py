@@ -21,14 +21,16 @@ def _wrapping(name: str, dtype: DType, target: Target) -> str:
     return function(_BINARY, f"return ($T)(($U)a {operator} ($U)b);")
 
 
-@family("add_pairs")
-def _add_pairs(name: str, dtype: DType, target: Target) -> str:
-    low = "(($T)(($U)a << 16) >> 16) * (($T)(($U)b << 16) >> 16)"
-    lines = [f"return ($T)(($U)sum + ($U)({low}) + ($U)((a >> 16) * (b >> 16)));"]
+@family("add_dot2", "add_dot4")
+def _add_dot(name: str, dtype: DType, target: Target) -> str:
+    width = 32 // int(name[-1])
+    a, b = (f"(($T)(($U){word} << k) >> {32 - width})" for word in "ab")
+    a = a if width == 16 else "($T)(($U)a << k >> 24)"
+    lines = [f"for (int k = 0; k < 32; k += {width}) sum = ($T)(($U)sum + ($U)({a} * {b}));", "return sum;"]
     if bits := x86.register_bits(dtype, target):
-        lines = x86.multiply_add_pairs(bits, lines)
-    comment = "Adds the products of the low and of the high halves."
-    return function("$T $NAME($T sum, $T a, $T b)", *lines, comment=comment)
+        lines = x86.add_dot(bits, width, target, lines)
+    fields = "signed halves of a and b" if width == 16 else "unsigned bytes of a and the signed bytes of b"
+    return function("$T $NAME($T sum, $T a, $T b)", *lines, comment=f"Adds the products of the {fields}.")
 
 
 @family(*(f"widen{bits}" for bits in (16, 32, 64)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tir.codegen.c import x86
 from tir.codegen.c.helpers import family, function
-from tir.codegen.c.syntax import listed
+from tir.codegen.c.syntax import c_type, listed
 from tir.codegen.target import Target
 from tir.ir.dtype import DType
 
@@ -28,6 +28,12 @@ def _once(name: str, dtype: DType, target: Target) -> str:
     if dtype.bits * dtype.lanes == 512:
         hidden[0] = hidden[0].replace("AVX2", "AVX512BW")
     return function("$T $NAME($T x)", *hidden, "return x;", comment=comment)
+
+
+@family("doubled")
+def _doubled(name: str, dtype: DType, target: Target) -> str:
+    picks, wide = listed([*range(dtype.lanes), *[-1] * dtype.lanes]), c_type(dtype.with_lanes(2 * dtype.lanes))
+    return function(f"{wide} $NAME($T x)", f"return __builtin_shufflevector(x, x, {picks});")
 
 
 @family("reverse")

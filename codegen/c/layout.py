@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 from tir.ir import build
 from tir.ir.dtype import INDEX
-from tir.ir.expr import ONE, ZERO, Apply, Buffer, Const, Expr, Op, Var
+from tir.ir.expr import ONE, ZERO, Apply, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import Linear, constant, exact_quotient, linear, product, weighted_sum
 from tir.ir.visit import postorder, substitute
 
@@ -64,6 +65,29 @@ def address_of(buffer: Buffer, indices: tuple[Expr, ...]) -> Address:
     if scattered or len(varying.vars) > 1:
         return Address(base, constant(0), build.add(scattered, offsets) if scattered else offsets)
     return Address(base, constant(0), offsets, tuple(varying.substitute({lane: Const(k)}).const for k in range(lanes)))
+
+
+def distance(access: Load, var: Var) -> Linear | None:
+    """The elements that a scalar access moves by when `var` grows by 1, if that is always the same."""
+    return _step(address_of(access.buffer, access.indices).base.partition((var,))[0], var)
+
+
+class Cover(NamedTuple):
+    """Two runs of memory, which may overlap, and the place of each lane among their elements."""
+
+    starts: tuple[int, int]
+    width: int
+    picks: list[int]
+
+
+def covering(offsets: Sequence[int]) -> Cover | None:
+    """Reaches no further than the first and the last of `offsets`. None if vectors of as many lanes are too short."""
+    first, reach = min(offsets), max(offsets) - min(offsets) + 1
+    if reach > 2 * len(offsets):
+        return None
+    width = min(1 << (reach.bit_length() - 1), len(offsets))
+    picks = [at - first + (0 if at - first < width else 2 * width - reach) for at in offsets]
+    return Cover((first, first + reach - width), width, picks)
 
 
 def as_ramp(index: Expr) -> tuple[Linear, Linear] | None:

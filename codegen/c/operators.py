@@ -139,6 +139,14 @@ def _converted(value: Code, dtype: DType) -> Code:
     return Code(f"__builtin_convertvector({value.text}, {c_type(dtype)})", dtype)
 
 
+def shuffle(a: Code, b: Code, picks: list[int]) -> Code:
+    """gcc goes through memory unless the width at most doubles."""
+    while 2 * (lanes := a.dtype.lanes) < len(picks):
+        a, b = (call("doubled", value, gives=value.dtype.with_lanes(2 * lanes)) for value in (a, b))
+        picks = [pick + lanes * (pick >= lanes) for pick in picks]
+    return Code(f"__builtin_shufflevector({listed([a.text, b.text, *picks])})", a.dtype.with_lanes(len(picks)))
+
+
 def reinterpret(value: Code, dtype: DType) -> Code:
     if value.dtype.lanes > 1 and dtype.lanes > 1:
         return c_cast(dtype, value)

@@ -38,16 +38,25 @@ def float_builtin(name: str, dtype: DType, *args: str, mask: str = "-1") -> str:
     return f"{stem}{size}_mask({', '.join(args)}, {args[0]}, {mask}, 4)"  # 4 keeps the rounding mode.
 
 
-def multiply_add_pairs(bits: int, portable: list[str]) -> list[str]:
-    """Lines that return `sum` plus the products of the 16-bit halves of `a` and `b`."""
-    size = f"__attribute__((vector_size({bits // 8}), unused))"
-    rest = ", (lanes)sum, -1" * (bits == 512)
-    products = f"__builtin_ia32_pmaddwd{bits}{'_mask' * (bits == 512)}((halves)a, (halves)b{rest})"
-    fused = f"__builtin_ia32_vpdpwssd_v{bits // 32}si((lanes)sum, (lanes)a, (lanes)b)"
-    has_fused = "defined(__AVX512VNNI__) && defined(__AVX512VL__) && !defined(__clang__)"
-    lines = _either(has_fused, [f"return ($T){fused};"], [f"return ($T)(($U)sum + ($U){products});"])
-    types = [f"typedef short halves {size};", f"typedef int lanes {size};"]
-    return guarded(bits, [*types, *lines], portable)
+def add_dot(bits: int, width: int, target: Target, portable: list[str]) -> list[str]:
+    """Lines that return `sum` plus the products of the fields of `a` and `b`, which have `width` bits.
+
+    The compilers name these builtins differently, and gcc copies the sum to another register around each.
+    """
+    is_wide = target.vector_bytes == 64
+    if target.has_dot_products:
+        needs = "defined(__AVX512VNNI__) && defined(__AVX512VL__)" if is_wide else "defined(__AVXVNNI__)"
+        name, kind = "%{vex%} " * (not is_wide) + ("vpdpbusd" if width == 8 else "vpdpwssd"), "v" if is_wide else "x"
+        fused = f'__asm__("{name} %2, %1, %0" : "+{kind}"(sum) : "{kind}"(a), "{kind}"(b));'
+        return _either(needs, [fused, "return sum;"], portable)
+    if width == 8:
+        return portable
+    needs = {128: "__SSE2__", 256: "__AVX2__", 512: "__AVX512BW__"}[bits]
+    lines = ['__asm__("vpmaddwd %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));']
+    if bits == 128:
+        lines = ["typedef short halves __attribute__((vector_size(16)));"]
+        lines.append("a = ($T)__builtin_ia32_pmaddwd128((halves)a, (halves)b);")
+    return _either(f"defined({needs})", [*lines, "return ($T)(($U)sum + ($U)a);"], portable)
 
 
 def masked_move(verb: str, dtype: DType, target: Target, portable: list[str]) -> list[str]:

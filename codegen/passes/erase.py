@@ -9,11 +9,10 @@ from tir.analysis.answers import PROVED
 from tir.analysis.dependences import race_free
 from tir.codegen.passes.nests import REORDERABLE, is_marked, stores
 from tir.codegen.passes.padding import padded
-from tir.codegen.passes.rebuild import Rebuilder, guarded
+from tir.codegen.passes.rebuild import Rebuilder, by_atom, guarded
 from tir.codegen.target import Target
 from tir.ir import build
-from tir.ir.expr import FALSE, Expr, Op, Var
-from tir.ir.index import linear
+from tir.ir.expr import FALSE, Var
 from tir.ir.stmt import Allocate, AxisKind, Block, Body, For, Func, LoopKind, Stmt, cached_fact
 from tir.ir.visit import allocated_buffers, children, loaded_buffers, stored_buffers
 
@@ -46,7 +45,7 @@ class _Eraser(Rebuilder):
         body += self.body(tuple(map(Allocate, block.allocs)))
         if block.init:
             firsts = [self.expr(build.eq(axis.var, axis.start)) for axis in block.axes_of(AxisKind.REDUCE)]
-            body += guarded(build.all_of(part for first in firsts for part in _by_atom(first)), self.body(block.init))
+            body += guarded(build.all_of(part for first in firsts for part in by_atom(first)), self.body(block.init))
         return guarded(predicate, (*body, *self.body(block.body)))
 
     def _shares_scratch(self, loop: For) -> bool:
@@ -57,15 +56,6 @@ class _Eraser(Rebuilder):
                 if group and race_free(group, [outer.var for outer in group[0].loops].index(loop.var)) is not PROVED:
                     return True
         return False
-
-
-def _by_atom(equality: Expr) -> list[Expr]:
-    """`k0 * 16 + k1 == 0` as `k0 == 0` and `k1 == 0`."""
-    if build.is_op(equality, Op.EQ):
-        form = linear(equality.args[0]) - linear(equality.args[1])
-        if form.lo == 0:
-            return [build.eq(atom, atom.lo if c > 0 else atom.hi) for atom, c in form.terms.items()]
-    return [equality]
 
 
 @cached_fact

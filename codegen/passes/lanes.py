@@ -6,27 +6,31 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from math import prod
 
+from tir.codegen.c.layout import distance
 from tir.codegen.passes.effort import by_effort, work
 from tir.codegen.passes.nests import (
     accumulated,
     extra_moves,
     has_loop,
     has_masks,
+    is_dot_product,
     is_independent,
     is_innermost,
     lanes_for,
+    perfect_nest,
     place,
     places,
     stores,
     usual_extent,
     weight,
 )
-from tir.codegen.passes.partial_sums import has_partial_sums, with_partial_sums
+from tir.codegen.passes.partial_sums import has_partial_sums, share_partial_sums, with_partial_sums
 from tir.codegen.passes.rebuild import Rebuilder, holding, relocated, strip_mined
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import INDEX, INT64
 from tir.ir.expr import Buffer, Const, Expr, Load, Var
+from tir.ir.index import constant
 from tir.ir.stmt import Allocate, Body, Check, For, If, Let, LoopKind, Stmt, Store, cached_fact
 from tir.ir.visit import (
     allocated_buffers,
@@ -50,6 +54,8 @@ class _Choice:
     cost: float  # Instructions run.
     settled: bool  # Then no enclosing loop could do much better with the lanes.
     marked: bool = False
+    reduction: tuple[For, ...] = ()  # The loops that share partial sums, if those are the whole choice,
+    joins: int = 0  # and the part of the cost that goes on joining them.
 
 
 @by_effort
@@ -60,6 +66,8 @@ def choose_vector_loops(body: Body, target: Target, small: bool) -> Body:
 
 def _best(body: Body, target: Target, small: bool) -> _Choice:
     choices = [_best_for(stmt, target, small) for stmt in body]
+    if len(body) == 1 and isinstance(body[0], For):
+        return choices[0]
     nests = [choice for stmt, choice in zip(body, choices) if has_loop(stmt)]
     settled = bool(nests) and max(nests, key=lambda choice: choice.cost).settled
     new = tuple(stmt for choice in choices for stmt in choice.body)
@@ -79,8 +87,14 @@ def _best_for_loop(loop: For, target: Target, small: bool) -> _Choice:
     inner, extent = _best(loop.body, target, small), usual_extent(loop)
     marked = loop.kind is LoopKind.VECTORIZED
     plain = replace(loop, kind=LoopKind.SERIAL) if marked else loop
-    fallback = replace(inner, body=(map_bodies(plain, lambda _: inner.body),), cost=inner.cost * extent)
-    if (inner.settled and (inner.marked or not marked)) or not _has_vector_form(loop):
+    fallback = replace(inner, body=(map_bodies(plain, lambda _: inner.body),), cost=inner.cost * extent, reduction=())
+    if inner.reduction and share_partial_sums(nest := (loop, *inner.reduction)):
+        sums = with_partial_sums(nest, lanes_for(loop, target), has_masks(loop, target))
+        return replace(inner, body=sums, cost=(inner.cost - inner.joins) * extent + inner.joins, reduction=nest)
+    reduces = bool(accumulated(loop)) and not marked
+    tile = prod(map(usual_extent, perfect_nest(loop)[1:]))
+    has_tile = reduces and not small and not inner.marked and 1 < tile < target.registers
+    if (inner.settled and (inner.marked or not marked) and not has_tile) or not _has_vector_form(loop):
         return fallback
     lanes = lanes_for(loop, target)
     used = min(lanes, extent)
@@ -89,20 +103,19 @@ def _best_for_loop(loop: For, target: Target, small: bool) -> _Choice:
     settled = used * 2 >= lanes and cost * used <= 2 * extent * sum(map(work, loop.body))
     if small and not marked and (cost * 2 > fallback.cost or (extent < lanes and allocated_buffers(loop))):
         return fallback
-    if accumulated(loop) and not marked:
-        cost += 4 * lanes.bit_length()
-        if cost < fallback.cost and is_innermost(loop) and extent * 2 >= lanes and has_partial_sums(loop):
-            return _Choice(
-                with_partial_sums(loop, lanes, has_masks(loop, target)), cost, settled and extent >= 4 * lanes
-            )
+    if reduces:
+        cost += (joins := 4 * lanes.bit_length() * tile)
+        if cost < fallback.cost and (tile == 1 or has_tile) and extent * 2 >= lanes and has_partial_sums(loop):
+            sums = with_partial_sums([loop], lanes, has_masks(loop, target))
+            return _Choice(sums, cost, settled and extent >= 4 * lanes, reduction=(loop,), joins=joins)
         return fallback
     if marked:
         cost *= _MARK_DISCOUNT
     elif not is_innermost(loop):
         cost *= 1.25
     if (cost < fallback.cost or (marked and is_innermost(loop))) and _can_sink(loop, loop.var) and is_independent(loop):
-        nest = _vector_nest(loop, lanes)
-        return fallback if nest is None else _Choice(nest, cost, settled or (marked and used * 2 >= lanes), marked)
+        new = _vector_nest(loop, lanes)
+        return fallback if new is None else _Choice(new, cost, settled or (marked and used * 2 >= lanes), marked)
     return fallback
 
 
@@ -125,7 +138,10 @@ def _vector_cost(stmt: Stmt, var: Var, lanes: int) -> float:
         inner = sum(_vector_cost(child, var, lanes) for child in children(stmt))
         return inner * usual_extent(stmt) if isinstance(stmt, For) else inner
     written = list(map(place, stores(stmt)))
-    return weight(stmt) + sum(extra_moves(at, var, lanes) * (1 + (at in written)) for at in places(stmt))
+    moved = [
+        at for at in places(stmt) if not is_dot_product(stmt) or distance(at, var) != constant(4 // at.dtype.bytes)
+    ]
+    return weight(stmt) + sum(extra_moves(at, var, lanes) * (1 + (at in written)) for at in moved)
 
 
 def _can_sink(stmt: Stmt, var: Var) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import wraps
 from typing import TypeAlias
@@ -11,6 +11,7 @@ from tir.analysis.accesses import accesses_in
 from tir.analysis.answers import PROVED
 from tir.analysis.dependences import race_free
 from tir.analysis.strides import step, stride
+from tir.codegen.passes.words import as_dot
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import DType
@@ -24,6 +25,7 @@ from tir.ir.visit import (
     free_vars,
     loaded_buffers,
     loads_in,
+    map_bodies,
     own_exprs,
     postorder,
     stored_buffers,
@@ -69,6 +71,17 @@ def has_loop(stmt: Stmt) -> bool:
     return isinstance(stmt, For) or any(map(has_loop, children(stmt)))
 
 
+def each_loop(body: Body, change: Callable[[For], Body | None]) -> Body:
+    """Offers each loop to `change`, outermost first. Where that gives None, the loop stays and those in it are next."""
+    result: list[Stmt] = []
+    for stmt in body:
+        new = change(stmt) if isinstance(stmt, For) else None
+        if new is None:
+            new = (map_bodies(stmt, lambda inner: each_loop(inner, change)) if has_loop(stmt) else stmt,)
+        result += new
+    return tuple(result)
+
+
 def is_innermost(loop: For) -> bool:
     return not any(map(has_loop, loop.body))
 
@@ -78,6 +91,13 @@ def perfect_nest(loop: For) -> list[For]:
     while len(nest[-1].body) == 1 and isinstance(inner := nest[-1].body[0], For):
         nest.append(inner)
     return nest
+
+
+def nested(loops: Sequence[For], body: Body) -> Body:
+    """`loops` around another body, with the first outermost."""
+    for loop in reversed(loops):
+        body = (replace(loop, body=body),)
+    return body
 
 
 @cached_fact
@@ -163,11 +183,17 @@ def instructions(node: Expr) -> int:
     return _WEIGHTS.get(node.op, 1) if isinstance(node, Apply) else int(isinstance(node, Load))
 
 
+def is_dot_product(stmt: Stmt) -> bool:
+    return isinstance(stmt, Store) and build.is_op(stmt.value, Op.ADD) and as_dot(stmt.value.args[1]) is not None
+
+
 @cached_fact
 def weight(stmt: Stmt) -> int:
     """Roughly how many instructions a statement compiles to."""
     if isinstance(stmt, For):
         return 1 + sum(map(weight, stmt.body))
+    if is_dot_product(stmt):
+        return 4
     return 1 + sum(map(instructions, data_nodes(*own_exprs(stmt)))) + sum(map(weight, children(stmt)))
 
 

@@ -75,6 +75,8 @@ class Rebuilder:
             return self.loop(stmt, self.expr(stmt.start), self.expr(stmt.extent))
         if isinstance(stmt, If):
             condition = self.expr(stmt.condition)
+            if condition.dtype.lanes == 1:
+                condition = build.all_of(test for part in build.conjuncts(condition) for test in by_atom(part))
             if isinstance(condition, Const):
                 return self.body(stmt.body if condition.lo else stmt.orelse)
             return guarded(condition, self.body(stmt.body), self.body(stmt.orelse))
@@ -137,7 +139,7 @@ def relocated(stmt: Stmt, place: Callable[[Buffer, tuple[Expr, ...]], Load | Non
     return stmt
 
 
-def with_replaced(body: Body, old: Load, new: Expr) -> Body:
+def with_replaced(body: Body, old: Expr, new: Expr) -> Body:
     return map_exprs(body, lambda expr: rewrite(expr, lambda e: new if e is old else None, lambda e: e.has_load))
 
 
@@ -153,6 +155,15 @@ def decided(comparison: Expr) -> Expr:
         strict = comparison.op is Op.LT
         return TRUE if a.hi + strict <= b.lo else FALSE if a.lo + strict > b.hi else comparison
     return comparison
+
+
+def by_atom(equality: Expr) -> list[Expr]:
+    """`k0 * 16 + k1 == 0` as `k0 == 0` and `k1 == 0`."""
+    if build.is_op(equality, Op.EQ) and equality.args[0].dtype is INDEX:
+        form = linear(equality.args[0]) - linear(equality.args[1])
+        if form.lo == 0:
+            return [build.eq(atom, atom.lo if c > 0 else atom.hi) for atom, c in form.terms.items()]
+    return [equality]
 
 
 def both(a: Expr, b: Expr) -> Expr:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from tir.codegen.passes.nests import has_loop, is_innermost, is_lazy, on_loops
+from tir.codegen.passes.words import as_dot
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.expr import Apply, Buffer, Expr, Load, Op, Var
@@ -32,6 +33,8 @@ def _eager_nodes(*roots: Expr) -> list[Expr]:
 
 def _eager_args(expr: Expr) -> tuple[Expr, ...]:
     """Both sides of a choice between vectors are computed, but for a masked load."""
+    if dot := as_dot(expr):  # The emitter must find it whole. It uses each word more than once.
+        return dot.a, dot.b, dot.a, dot.b
     if not is_lazy(expr) or not expr.has_load:
         return expr.args
     if expr.args[0].dtype.lanes == 1:
@@ -92,15 +95,19 @@ def _reusing(root: Expr, known: dict[Expr, Expr]) -> Expr:
     return rebuilt[root]
 
 
+def _rebuilt(expr: Expr, known: dict[Expr, Expr]) -> Expr:
+    if dot := as_dot(expr):
+        return dot._replace(a=known.get(dot.a, dot.a), b=known.get(dot.b, dot.b)).expr
+    eager = _eager_args(expr)
+    return build.with_args(expr, tuple([known.get(a, a) if a in eager else _reusing(a, known) for a in expr.args]))
+
+
 def _with_names(nodes: list[Expr], named: Collection[Expr], known: dict[Expr, Expr]) -> list[Stmt]:
     """Rebuilds `nodes` into `known`, and gives the lets of those that are `named`."""
     lets: list[Stmt] = []
     for expr in nodes:
         if expr not in known:
-            eager = _eager_args(expr)
-            args = [known.get(arg, arg) if arg in eager else _reusing(arg, known) for arg in expr.args]
-            value = build.with_args(expr, tuple(args))
-            known[expr] = value
+            known[expr] = value = _rebuilt(expr, known)
             if expr in named:
                 known[expr] = var = _name(expr)
                 lets.append(Let(var, value))

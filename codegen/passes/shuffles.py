@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
+from tir.codegen.c.layout import covering
 from tir.codegen.passes.nests import has_masks, is_lazy, loads, on_loops, place, places
 from tir.codegen.target import Target
 from tir.ir import build
@@ -23,7 +24,7 @@ from tir.ir.visit import (
     transform,
 )
 
-_MOST_INTERLEAVED = 4
+MOST_INTERLEAVED = 4
 
 
 @on_loops
@@ -151,21 +152,13 @@ def _permuted(load: Load, active: int) -> Expr | None:
     forms = [linear(_lane(last, min(lane, active - 1))) for lane in range(lanes)]
     if any(form.terms != forms[0].terms for form in forms):
         return None
-    least = min(forms, key=lambda form: form.const)
-    picks = [form.const - least.const for form in forms]
-    reach = max(picks) + 1
-    if reach > 2 * lanes:
+    if not (cover := covering([form.const for form in forms])):
         return None
-
-    def vector(first: Linear, count: int) -> Expr:
-        return Load(load.buffer, (*outer, build.ramp(first.expr, ONE, count)))
-
-    if reach == 1:
-        return build.broadcast(vector(least, 1), lanes)
-    # Two vectors that may overlap cover exactly the elements between the first and the last.
-    width = min(1 << (reach.bit_length() - 1), lanes)
-    low, high = vector(least, width), vector(least + (reach - width), width)
-    return build.shuffle(low, high, [pick if pick < width else pick + 2 * width - reach for pick in picks])
+    low, high = (
+        Load(load.buffer, (*outer, build.ramp(Linear(forms[0].terms, start).expr, ONE, cover.width)))
+        for start in cover.starts
+    )
+    return build.broadcast(low, lanes) if cover.width == 1 else build.shuffle(low, high, cover.picks)
 
 
 def _transposed(gathers: Sequence[Load], lets: list[Stmt]) -> dict[Expr, Expr]:
@@ -184,7 +177,7 @@ def _transposed(gathers: Sequence[Load], lets: list[Stmt]) -> dict[Expr, Expr]:
             if first not in known and None not in square:
                 across = build.ramp(first.indices[-1], ONE, lanes)
                 rows = [[linear(_lane(index, n)).expr for index in first.indices[:-1]] for n in range(lanes)]
-                values = _transpose([Load(first.buffer, (*row, across)) for row in rows], lets)
+                values = transpose([Load(first.buffer, (*row, across)) for row in rows], lets)
                 known |= {load: value for load, value in zip(square, values) if load}
     return known
 
@@ -194,7 +187,7 @@ def _interleaved(run: Body) -> Body:
     result: list[Stmt] = []
     for stmt in run:
         result.append(stmt)
-        for count in range(2, min(len(result), _MOST_INTERLEAVED) + 1):
+        for count in range(2, min(len(result), MOST_INTERLEAVED) + 1):
             group = [store for store in result[-count:] if isinstance(store, Store)]
             if len(group) == count and (element := _shared_row(group)):
                 result[-count:] = _woven(group, element)
@@ -237,7 +230,7 @@ def _woven(group: list[Store], element: Callable[[Expr], tuple[Expr, ...]]) -> l
     return result
 
 
-def _transpose(rows: Sequence[Expr], lets: list[Stmt]) -> list[Expr]:
+def transpose(rows: Sequence[Expr], lets: list[Stmt]) -> list[Expr]:
     """Each round swaps one bit of the row number with that bit of the lane."""
     values, lanes = list(rows), len(rows)
     bit = lanes // 2

@@ -12,12 +12,11 @@ from tir.analysis.strides import step
 from tir.codegen.passes.effort import SMALL_TILE, by_effort, unless_small
 from tir.codegen.passes.nests import (
     accumulated,
+    each_loop,
     full_extent,
-    has_loop,
-    is_independent,
     lanes_for,
     loads,
-    on_loops,
+    nested,
     perfect_nest,
     place,
     stores,
@@ -25,19 +24,17 @@ from tir.codegen.passes.nests import (
     weight,
 )
 from tir.codegen.passes.partial_sums import terms_commute
-from tir.codegen.passes.rebuild import Rebuilder, counter, holding, strip_mined, strips
+from tir.codegen.passes.rebuild import Rebuilder, counter, strips
 from tir.codegen.target import Target
 from tir.ir.expr import ZERO, Expr, Var
 from tir.ir.index import linear
-from tir.ir.stmt import Body, For, Let, LoopKind, Stmt, Store
-from tir.ir.visit import map_bodies, stored_buffers
+from tir.ir.stmt import Body, For, Let, LoopKind, Store
+from tir.ir.visit import stored_buffers
 
 _UPDATES_IN_FLIGHT = 8  # Two multiply-add units, with a latency of four cycles.
 _SHORT_REDUCTION = 32
 _WIDEST_WINDOW = 11
 _HEAVIEST_TERM = 12
-_LARGEST_SQUARE = 16
-_HEAVIEST_TRANSPOSE = 16
 
 
 @dataclass(frozen=True)
@@ -72,60 +69,15 @@ def shape_edge_tiles(body: Body, target: Target) -> Body:
 def _reshaped(
     body: Body, target: Target, choose: Callable[[_Nest, Target], dict[For, int] | None], windows: bool = False
 ) -> Body:
-    result: list[Stmt] = []
-    for stmt in body:
-        nest = _as_nest(stmt, target) if isinstance(stmt, For) else None
-        if nest and windows and (shared := _with_shared_rows(nest, target)):
-            result += shared
-        elif nest:
-            factors = choose(nest, target)
-            result += _tiled(nest, factors) if factors else (stmt,)
-        else:
-            result.append(
-                map_bodies(stmt, lambda inner: _reshaped(inner, target, choose, windows)) if has_loop(stmt) else stmt
-            )
-    return tuple(result)
+    def reshaped(loop: For) -> Body | None:
+        if not (nest := _as_nest(loop, target)):
+            return None
+        if windows and (shared := _with_shared_rows(nest, target)):
+            return shared
+        factors = choose(nest, target)
+        return _tiled(nest, factors) if factors else (loop,)
 
-
-@on_loops
-def tile_transposes(body: Body, target: Target) -> Body:
-    """Where lanes run down the columns of a buffer, takes a square at a time, which shuffles can then transpose."""
-    return _in_squares(body, target)
-
-
-def _in_squares(body: Body, target: Target) -> Body:
-    result: list[Stmt] = []
-    for stmt in body:
-        squares = _squares(perfect_nest(stmt), target) if isinstance(stmt, For) else None
-        result += squares or (map_bodies(stmt, lambda inner: _in_squares(inner, target)) if has_loop(stmt) else stmt,)
-    return tuple(result)
-
-
-def _squares(loops: list[For], target: Target) -> Body | None:
-    """The first of `loops` runs along the rows that the last cuts across."""
-    along, across = loops[0], loops[-1]
-    if along is across or across.kind is not LoopKind.VECTORIZED or weight(across) > _HEAVIEST_TRANSPOSE:
-        return None
-    lanes = min(lanes_for(across, target), _LARGEST_SQUARE)
-    gathered = [load.indices for load in loads(across) if any(across.var in index.vars for index in load.indices[:-1])]
-    rows = [
-        linear(last)
-        for *outer, last in gathered
-        if across.var not in last.vars and not any(along.var in index.vars for index in outer)
-    ]
-    if not any(step(row, along.var) == 1 for row in rows) or min(usual_extent(along), usual_extent(across)) < lanes:
-        return None
-    if any(along.var in inner.extent.vars | inner.start.vars for inner in loops[1:]) or not is_independent(along):
-        return None
-    if along.kind is LoopKind.PARALLEL and usual_extent(along) < 4 * lanes * target.cores:
-        return None
-    kind = LoopKind.PARALLEL if along.kind is LoopKind.PARALLEL else LoopKind.SERIAL
-    bands, row = strip_mined(replace(along, body=across.body, kind=LoopKind.UNROLLED), lanes)
-    pieces, column = strip_mined(replace(across, body=row.body), lanes)
-    body = holding(pieces, (replace(row, body=(column,)),))
-    for loop in reversed(loops[1:-1]):
-        body = (replace(loop, body=body),)
-    return holding(replace(bands, kind=kind), body)
+    return each_loop(body, reshaped)
 
 
 def _as_nest(top: For, target: Target) -> _Nest | None:
@@ -253,7 +205,4 @@ def _tiled(nest: _Nest, factors: dict[For, int]) -> Body:
             values[loop.var] = (first + linear(var)).expr
             outside.append(outer)
             inside.append(For(var, length, (), loop.kind))
-    body = Rebuilder(values).body(nest.tile[-1].body)
-    for loop in reversed(outside + nest.reduce + inside):
-        body = (replace(loop, body=body),)
-    return Rebuilder().body(body)
+    return Rebuilder().body(nested(outside + nest.reduce + inside, Rebuilder(values).body(nest.tile[-1].body)))

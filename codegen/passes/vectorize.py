@@ -8,7 +8,7 @@ from tir.codegen.passes.nests import (
     BORDER,
     MASKED,
     data_types,
-    has_loop,
+    each_loop,
     has_masks,
     has_math,
     is_innermost,
@@ -23,7 +23,7 @@ from tir.codegen.passes.rebuild import Rebuilder, both, counter, decided, guarde
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import INDEX, INT32, dtype_of
-from tir.ir.expr import COMPARISONS, FALSE, TRUE, ZERO, Apply, Const, Expr, Load, Op, Var
+from tir.ir.expr import COMPARISONS, FALSE, TRUE, ZERO, Apply, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import Linear, at_least_zero, constant, linear, slack
 from tir.ir.stmt import Body, For, If, Let, LoopKind, Stmt, Store
 from tir.ir.visit import loaded_buffers, map_bodies, map_exprs, own_exprs, postorder, rewrite, stored_buffers, walk
@@ -34,24 +34,18 @@ _RECURSION_DEPTH = 40
 
 @on_loops
 def vectorize(body: Body, target: Target) -> Body:
-    return _vectorized(body, target)
+    written = {buffer for stmt in body for buffer in stored_buffers(stmt)}
 
+    def vectorized(loop: For) -> Body:
+        if loop.kind is not LoopKind.VECTORIZED or not _is_straight(loop):
+            return tightened(map_bodies(loop, lambda inner: each_loop(inner, vectorized)))
+        loop = replace(loop, body=_forwarded(loop.body))
+        if not _overlaps_tail(loop, target):
+            return _in_vectors(loop, target, written)
+        whole, tail = split_tail(loop, target)
+        return each_loop(over(loop, linear(loop.start), whole) + tail, vectorized)
 
-def _vectorized(body: Body, target: Target) -> Body:
-    result: list[Stmt] = []
-    for stmt in body:
-        if isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED and _is_straight(stmt):
-            loop = replace(stmt, body=_forwarded(stmt.body))
-            if _overlaps_tail(loop, target):
-                whole, tail = split_tail(loop, target)
-                result += _vectorized(over(loop, linear(loop.start), whole) + tail, target)
-            else:
-                result += _in_vectors(loop, target)
-        elif isinstance(stmt, For):
-            result += tightened(map_bodies(stmt, lambda inner: _vectorized(inner, target)))
-        else:
-            result.append(map_bodies(stmt, lambda inner: _vectorized(inner, target)) if has_loop(stmt) else stmt)
-    return tuple(result)
+    return each_loop(body, vectorized)
 
 
 def _is_straight(loop: For) -> bool:
@@ -102,7 +96,7 @@ def _overlaps_tail(loop: For, target: Target) -> bool:
     return written.isdisjoint(loaded_buffers(loop))
 
 
-def _in_vectors(loop: For, target: Target) -> Body:
+def _in_vectors(loop: For, target: Target, written: set[Buffer]) -> Body:
     lanes, start, extent = lanes_for(loop, target), linear(loop.start), linear(loop.extent)
     width = target.vector_bytes // lanes
     if isinstance(given := loop.annotations.get(MASKED), int):
@@ -115,7 +109,7 @@ def _in_vectors(loop: For, target: Target) -> Body:
             return ()
         var = counter(loop.var.name, ZERO, count.expr)
         offset = linear(var) * lanes if count.hi > 1 else constant(0)
-        widener = _Widener(loop.var, first + offset, lanes, width)
+        widener = _Widener(loop.var, first + offset, lanes, width, written)
         body = widener.whole_body(loop.body, TRUE if active is None else widener.below(active - offset))
         exists = (count if active is None else active) - 1
         return (For(var, count.expr, body),) if count.hi > 1 else guarded(at_least_zero(exists), body)
@@ -156,11 +150,11 @@ class _Widener:
     What all lanes share stays scalar. A mask says which lanes run; at least one does, until a branch is met.
     """
 
-    def __init__(self, var: Var, first: Linear, lanes: int, width: int) -> None:
+    def __init__(self, var: Var, first: Linear, lanes: int, width: int, written: set[Buffer]) -> None:
         self._lanes, self._lane = lanes, Var("lane", INDEX, 0, lanes - 1)
         self._mask_type = dtype_of(f"int{8 * width}")
         self._shifted = Rebuilder({var: (first + linear(self._lane)).expr})
-        self._var = var
+        self._var, self._written = var, written
         self._lets: dict[Var, Expr] = {}
         self._known: dict[tuple[Expr, Expr], Expr] = {}
         self._needed: dict[Load, Expr] = {}  # What each iteration touches anyway needs no mask but the loop's.
@@ -305,8 +299,9 @@ class _Widener:
         shared = vector.dtype.lanes == 1
         if mask is TRUE or (shared and mask in self._never_empty):
             return vector
-        # Beside a masked store, a thread may be writing the other elements, so only a shared one is read early.
-        if shared and all(index.lo >= 0 and index.hi < dim.lo for index, dim in zip(indices, load.buffer.dims)):
+        # Beside a masked store, a thread may be writing the other elements.
+        is_settled = shared or load.buffer not in self._written
+        if is_settled and all(index.lo >= 0 and index.hi < dim.lo for index, dim in zip(indices, load.buffer.dims)):
             return vector
         if mask.dtype.lanes > 1:
             vector = Load(load.buffer, self._spread(indices))

@@ -6,7 +6,8 @@ from support import lowering_cases as cases
 from support.lowering_cases import TARGETS, arrays_for, as_if_large, program, results, stage
 
 import tir
-from tir.codegen.passes.nests import accumulated, data_nodes, is_innermost, loads, stores
+from tir.codegen.c.layout import address_of
+from tir.codegen.passes.nests import accumulated, data_nodes, is_innermost, loads, places, stores
 from tir.ir.build import is_op
 from tir.ir.expr import Op
 from tir.ir.stmt import Allocate, For, If, LoopKind
@@ -48,19 +49,6 @@ def test_every_tile_of_a_product_accumulates_in_registers(shape, target):
     reductions = [loop for loop in inner_loops(lowered(sch, target, h=7, w=45)) if accumulated(loop)]
     assert {store.buffer.scope for loop in reductions for store in stores(loop)} == {"register"}
     assert max(len(stores(loop)) for loop in reductions) == 12
-
-
-@pytest.mark.parametrize("name", ["x86-64-v2", "x86-64-v3", "x86-64-v4", "host"])
-def test_narrow_products_are_added_in_pairs(name):
-    target = tir.Target.host() if name == "host" else tir.Target(name)
-    sch = tiled_product(cases.quantized(4, target.vector_bytes, 7), 4, target.vector_bytes // 2)
-    lowered(sch, target)
-    assert ("add_pairs" in tir.emit_c(sch, target=target).source) == target.is_x86
-    if target.runs_on(tir.Target.host()):
-        rng, (a, b, c) = np.random.default_rng(0), arrays_for(sch.func, {})
-        a[...], b[...] = rng.choice([-32766, -32767, -1, 5], a.shape), rng.choice([-125, -126, 0, 9], b.shape)
-        tir.build(sch, target=target)(a, b, c)
-        np.testing.assert_equal(c, (a - 2).astype("int32") @ (b - 3).astype("int32"))
 
 
 @each_target
@@ -155,7 +143,9 @@ def test_a_transposed_operand_is_gathered_once():
 def test_a_transpose_is_made_of_whole_loads_and_shuffles(target):
     func = lowered(program({"X": (32, 32), "Y": (32, 32)}, {}, stage("Y", (32, 32), "X[j, i]")), target)
     large = lowered(as_if_large(program({"X": (32, 32), "Y": (32, 32)}, {}, stage("Y", (32, 32), "X[j, i]"))), target)
-    assert all(load.indices[0].dtype.lanes == 1 < load.dtype.lanes for load in loads(large.root))
+    assert {(load.indices[0].dtype.lanes, load.dtype.lanes > 1) for load in loads(large.root) if load.indices[1:]} == {
+        (1, True)
+    }
     assert len(func.script()) < len(large.script())
 
 
@@ -200,3 +190,57 @@ def test_small_work_starts_no_threads():
     sch = tir.Schedule(cases.matmul(4, 16))
     sch.parallel(sch.get_loops(sch.get_block("C"))[0])
     assert "omp parallel" not in tir.emit_c(sch).source
+
+
+def gathers(func):
+    """The vector accesses that the emitter takes a lane at a time."""
+    vectors = [at for at in places(func.root) if at.dtype.lanes > 1]
+    return [at for at in vectors if address_of(at.buffer, at.indices).constant_step not in (1, 2, 3, 4)]
+
+
+@pytest.mark.parametrize("target", [WIDE, NARROW], ids=lambda target: target.name)
+@pytest.mark.parametrize("shape", [(40, 7, 7), (37, 5, 3), (14, 1, 14), ("w", 3, 3), ("w", 1, "h")], ids=str)
+def test_a_ragged_transpose_of_several_dimensions_has_no_gathers(shape, target):
+    turned = (*shape[1:], shape[0])
+    sch = tir.Schedule(as_if_large(program({"X": shape, "Y": turned}, {}, stage("Y", turned, "X[k, i, j] + @"))))
+    sch.vectorize(sch.get_loops(sch.get_block("Y"))[-1])
+    assert not gathers(lowered(sch, target, h=5, w=19))
+
+
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_channels_that_take_turns_are_stored_as_whole_vectors(channels_first):
+    func = program({"X": (128, 3), "Y": (128, 3)}, {}, stage("Y", (128, 3), "X[i, 2 - j]"), dtype="uint8")
+    sch = tir.Schedule(as_if_large(func))
+    sch.reorder(*sch.get_loops(sch.get_block("Y"))[:: -1 if channels_first else 1])
+    assert {address_of(s.buffer, s.indices).constant_step for s in stores(lowered(sch).root)} == {1}
+
+
+@pytest.mark.parametrize(("length", "columns"), [(7, 7), (40, 45)])
+def test_a_sum_over_several_axes_joins_its_lanes_once(length, columns):
+    total = stage("Y", (2, 5, 7, length), "@ + X[j, i, k, l]", "SRRR", "T.float32(0)")
+    func = lowered(as_if_large(program({"X": (5, 2, 7, columns), "Y": (2,)}, {}, total)))
+    inside = [store.buffer.name for loop in loops(func) if accumulated(loop) for store in stores(loop)]
+    assert set(inside) <= {"Y_partial"} and any(s.buffer.name == "Y_partial" for s in stores(func.root))
+
+
+@pytest.mark.parametrize("length", [256, 131, "w"])
+def test_a_tile_of_sums_along_rows_shares_its_loads(length):
+    sch = tir.Schedule(as_if_large(cases.dense(3, 4, length)))
+    i, j, k = sch.get_loops(sch.get_block("D"))
+    sch.reorder(k, i, j)
+    func = lowered(sch, w=37)
+    sweep = max(inner_loops(func), key=lambda loop: len(stores(loop)))
+    assert [store.buffer.scope for store in stores(sweep)] == ["register"] * 12
+    assert sum(load.buffer.scope != "register" for load in loads(sweep)) == 3 + 4
+
+
+def test_an_init_leaves_a_loop_that_lowering_splits():
+    update = stage("Y", (16, 256), "@ + X[i, j] * S[i, j // 32]", "SR", "T.float32(0)")
+    func = lowered(as_if_large(program({"X": (16, 256), "S": (16, 8), "Y": (16,)}, {}, update)))
+    assert not any(isinstance(stmt, If) for stmt in walk(func.root))
+
+
+def test_an_input_that_is_in_bounds_needs_no_mask():
+    value = "T.if_then_else(i % 2 == 0, X[i // 2 * 2 + 1], -X[i // 2 * 2])"
+    func = lowered(program({"X": (64,), "Y": (64,)}, {}, stage("Y", (64,), value)))
+    assert not gathers(func) and "if_then_else" not in func.script()

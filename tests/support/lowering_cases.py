@@ -11,6 +11,7 @@ from tir.ir.stmt import Block
 from tir.ir.visit import substitute, walk
 
 TARGETS = [tir.Target(name, cores=2) for name in ("x86-64-v4", "x86-64-v3", "aarch64")]
+DOTS = tir.Target.host() if tir.Target.host().has_dot_products else tir.Target("x86-64-v4", 2, cpu="avx512_vnni")
 
 
 def stage(name, extents, value, kinds=None, init=None, target=None):
@@ -53,6 +54,29 @@ def quantized(h, w, k=9):
     value = '@ + T.Cast("int32", A[i, k] - T.int16(2)) * T.Cast("int32", B[k, j] - T.int8(3))'
     params = {"A": (h, k, "int16"), "B": (k, w, "int8"), "C": (h, w, "int32")}
     return program(params, {}, stage("C", (h, w, k), value, "SSR", "0"))
+
+
+def byte_product(h, w, k=23, types=("int8", "int8"), transposed=False):
+    value = f'@ + T.Cast("int32", A[i, k]) * T.Cast("int32", B[{"j, k" if transposed else "k, j"}])'
+    params = {"A": (h, k, types[0]), "B": (*((w, k) if transposed else (k, w)), types[1]), "C": (h, w, "int32")}
+    return program(params, {}, stage("C", (h, w, k), value, "SSR", "0"))
+
+
+def byte_rows(h, w):
+    return byte_product(h, 3, w, ("uint8", "uint8"), transposed=True)
+
+
+def byte_conv(h, w):
+    padded = "T.if_then_else(0 < i + k, X[i + k - 1, l], T.int8(-3))"
+    value = f'@ + T.Cast("int32", {padded}) * T.Cast("int32", W[j, l, k])'
+    params = {"X": (h, 9, "int8"), "W": (w, 9, 2, "int8"), "Y": (h, w, "int32")}
+    return program(params, {}, stage("Y", (h, w, 2, 9), value, "SSRR", "0"))
+
+
+def planes(h, w):
+    moved = stage("Y", (h, 3, w), "X[k, i, j] + T.if_then_else(0 < i, X[k, i - 1, j], T.float32(3))")
+    pooled = stage("S", (w, h, 3), "@ + X[i, j, k]", "SRR", "T.float32(0)")
+    return program({"X": (w, h, 3), "Y": (h, 3, w), "S": (w,)}, {}, moved, pooled)
 
 
 def dense(h, w, k=19):
@@ -171,14 +195,18 @@ def overwriting(h, w):
 
 PROGRAMS = [matmul, dense, padded_conv, clamped_blur, normalize, resample, transpose, channels, branching]
 PROGRAMS += [interleave, checked_gather, scan, totals, gradients, overwriting, quantized, padded_stride]
+PROGRAMS += [byte_product, byte_rows, byte_conv, planes]
 
 
 def arrays_for(func, sizes, seed=0):
-    """Small whole numbers, so that sums of floats are exact in any order."""
+    """Small whole numbers, so that sums of floats are exact in any order. Bytes take every value."""
     rng = np.random.default_rng(seed)
     values = {var: tir.ir.build.as_expr(sizes[var.name]) for var in func.sizes}
     shapes = [[linear(substitute(dim, values)).const for dim in buffer.dims] for buffer in func.buffers]
-    return [np.array(rng.integers(0, 5, shape), str(buffer.dtype)) for shape, buffer in zip(shapes, func.buffers)]
+    ranges = [256 if buffer.dtype.bits == 8 and buffer.dtype.is_integer else 5 for buffer in func.buffers]
+    return [
+        np.array(rng.integers(0, n, shape)).astype(str(b.dtype)) for n, shape, b in zip(ranges, shapes, func.buffers)
+    ]
 
 
 def _random_step(sch, rng):
@@ -224,7 +252,7 @@ def random_case(seed):
             _random_step(sch, rng)
         except tir.ScheduleError:
             continue
-    return func, sch, rng.choice(TARGETS), arrays_for(func, sizes, seed)
+    return func, sch, rng.choice([*TARGETS, DOTS]), arrays_for(func, sizes, seed)
 
 
 def results(program, arrays):

@@ -124,13 +124,13 @@ def axes_in(pattern: Pattern) -> frozenset[int]:
 
 def distinct(pattern: Pattern, offsets: frozenset[Offsets], unrolled: Iterable[tuple[int, int, int]]) -> int:
     """How many different accesses there are once each (axis, copies, step) is unrolled."""
-    if len(offsets) == 1 and all(len(form.terms) < 2 for form in pattern):
+    if len(offsets) == 1 and all(len(form.terms) < 2 and not form.loose for form in pattern):
         used = axes_in(pattern)
         return prod([copies for axis, copies, _ in unrolled if axis in used])
     factor = 1
     for axis, copies, step in unrolled:
-        if any(axis in form.loose for form in pattern):
-            factor *= copies
+        if any(axis in form.loose for form in pattern) and not any(form.step(axis) for form in pattern):
+            factor *= min(copies, prod([form.spread + 1 for form in pattern if axis in form.loose]))
         elif any(move := [form.step(axis) * step for form in pattern]):
             offsets = frozenset(
                 tuple([o + m * n for o, m in zip(offset, move)]) for offset in offsets for n in range(copies)

@@ -15,6 +15,7 @@ from random import Random
 from typing import Any
 
 from tir.analysis.verifier import verify_program
+from tir.codegen.passes.effort import SMALL_CODE
 from tir.ir.errors import ScheduleError
 from tir.ir.stmt import Func
 from tir.schedule.refusal import whole_number
@@ -57,7 +58,7 @@ class Search:
         self._start = program.copy() if isinstance(program, Schedule) else Schedule(program, chosen.seed)
         func, self.target = self._start.func, chosen.machine()
         verify_program(self._start.original)
-        self._pipeline = Pipeline(func, chosen.sizes(func))
+        self._pipeline = Pipeline(func, chosen.sizes(func), self.target)
         featurizer = Featurizer(self._pipeline, self.target)
         self._refused: dict[tuple[Stage, str], set[object]] = {}
         self._costs = Costs(featurizer, chosen.cost_model(), self._allows)
@@ -99,6 +100,8 @@ class Search:
             self._costs.memory_limit = budget
             self._costs.finished.clear()
             candidate = self._winner()
+            if not budget and self._memory(candidate) > limit:  # Small code packs no operands of its own.
+                candidate.schedule.annotate(candidate.schedule.get_block(self._start.func.root.name), SMALL_CODE, 1)
             if (needed := self._memory(candidate)) <= limit:
                 return candidate
         raise ScheduleError(
@@ -119,7 +122,7 @@ class Search:
             if not states or self._beam.is_late:
                 break
         func = self._start.func
-        as_written = Pipeline(func, self.options.sizes(func), keep=func.root.body)
+        as_written = Pipeline(func, self.options.sizes(func), self.target, keep=func.root.body)
         sch = Steps(self._start.copy(), as_written, Layout((), [], [], []), self.target.cores).take()
         return Candidate(sch, math.inf, (), {})
 

@@ -13,8 +13,8 @@ from tir.search.accesses import Array
 from tir.search.formulas import Formula
 from tir.search.instructions import Tile, Work
 from tir.search.kernels import Kernels, as_lowered, inner_cuts, suits
-from tir.search.pipeline import Pipeline
-from tir.search.plans import INLINE, SCALAR, Cut, Decision, Home, Loop, Nest, Plan, place, shared_loops
+from tir.search.pipeline import Cut, Pipeline
+from tir.search.plans import INLINE, SCALAR, Decision, Home, Loop, Nest, Plan, place, shared_loops
 from tir.search.traffic import Footprints
 
 # Counts for the busiest core. The model's estimate is built from these.

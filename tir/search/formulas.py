@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tir.search.accesses import Array, Reach, Uses, along, composed, united
+from tir.search.accesses import Array, Reach, Uses, composed, united
 from tir.search.pipeline import Stage
 
 _MOST_LOADS = 256
@@ -53,12 +53,14 @@ class Formula:
     def runs_on(self, axis: int, length: int) -> int | None:
         """The axis before `axis`, if memory runs on across both, so that lowering makes one loop of them."""
         stage = self.stage
-        if stage.serial or stage.loop_axes[-1] != axis or len(stage.loop_axes) < 2:
+        alike = [other for other in stage.loop_axes if (other in stage.serial) == (axis in stage.serial)]
+        if alike[-1] != axis or len(alike) < 2 or (stage.serial and not stage.is_plain_reduction):
             return None
-        outer = stage.loop_axes[-2]
+        outer = alike[-2]
         for array, pattern, low, high in (*self.stores, *self.loads):
             moving = [form for form in pattern if form.uses(axis) or form.uses(outer)]
-            dense = pattern[-2:] == (along(outer), along(axis)) and len(moving) == 2 and array.shape[-1] == length
+            last = [form for form in pattern[-2:] if (form.step(outer), form.step(axis)) in ((1, 0), (0, 1))]
+            dense = moving == last and len(last) == 2 and last[1].uses(axis) and array.shape[-1] == length
             if moving and not (dense and low[-1] == high[-1]):
                 return None
         return outer

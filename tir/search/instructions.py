@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tir.search.accesses import Array, Offsets, Pattern, axes_in, distinct
 from tir.search.formulas import Formula
-from tir.search.pipeline import Stage
-from tir.search.plans import SCALAR, Cut
+from tir.search.pipeline import Cut, Stage
+from tir.search.plans import SCALAR
 
 CACHE_LINE = 64
 _LARGE = 1 << 18
@@ -24,6 +24,7 @@ class Tile(NamedTuple):
     vectors: int = 1  # 0 for a reduction that sweeps whole rows of accumulators in memory.
     rows: tuple[Cut, ...] = ()
     factored: int = 0  # The partial results of each element, where a step makes them and not lowering.
+    beside: int | None = None  # An axis that joins the vector axis inside a sweep, for lowering to fuse them.
 
     @property
     def width(self) -> int:
@@ -139,6 +140,8 @@ def _extras(
     form, one_by_one = pattern[last], {"gathers": lanes * (1.0 + is_store)}
     if others or (vector in pattern[dim].loose and pattern[dim].spread > _LONGEST_SHUFFLED_STRIDE):
         return one_by_one
+    if (word := formula.stage.word) and not is_store and vector != word.axis and dim == last and array.is_parameter:
+        return {"shuffles": 2 * word.size, kind: word.size - 1}  # Each field is widened and shifted into place.
     if dim != last:
         if dim == last - 1 and (stride := array.shape[last]) <= _LONGEST_SHUFFLED_STRIDE:
             return {"shuffles": (stride - 1) * (4 if is_store else 2), kind: stride - 1}

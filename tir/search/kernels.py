@@ -10,8 +10,8 @@ from tir.codegen.target import Target
 from tir.search.accesses import Array, Extents
 from tir.search.formulas import Formula
 from tir.search.instructions import Tile, Work, counted
-from tir.search.pipeline import Stage
-from tir.search.plans import SCALAR, Cut, Nest
+from tir.search.pipeline import Cut, Stage
+from tir.search.plans import SCALAR, Nest
 
 _IN_FLIGHT = 8  # The updates that must be independent to keep two units with a latency of four cycles busy.
 _UNROLLED_TERMS = 7
@@ -28,7 +28,9 @@ def inner_cuts(stage: Stage, tile: Tile, extents: Extents, columns_first: bool) 
     terms = [cut for cut in others if cut.axis in stage.serial]
     outer, rows = [cut for cut in others if cut not in terms], [Cut(axis, 1) for axis in heights]
     if not stage.serial or vector in stage.serial:
-        return [*outer, *rows, *terms, *[Cut(vector, tile.width)] * bool(tile.factored), Cut(vector, 1)]
+        return [*outer, *terms, *[Cut(vector, tile.width)] * bool(tile.factored), Cut(vector, 1), *rows]
+    if tile.beside is not None:
+        return [*[cut for cut in outer if cut.axis != tile.beside], *terms, Cut(tile.beside, 1), Cut(vector, 1)]
     columns = [Cut(vector, tile.width)] * (0 < tile.width < extents[vector])
     return [*(columns + outer if columns_first else outer + columns), *terms, *rows, Cut(vector, 1)]
 
@@ -44,7 +46,8 @@ def suits(nest: Nest, tile: Tile) -> bool:
     """A tile that is accumulated apart needs all of its terms, and must not reach into the next piece of a cut."""
     stage, own = nest.stage, nest.loops[nest.depth :]
     if tile.factored:
-        return not any(loop.cut.axis in stage.serial for loop in own[not nest.depth :])
+        terms = [loop for loop in own if loop.cut.axis in stage.serial]
+        return not terms or (terms == [own[0]] and not nest.depth and terms[0].extent % terms[0].cut.size == 0)
     if not scatters(stage, tile):
         return True
     sizes = {**dict(tile.rows), tile.vector: tile.width}
@@ -73,6 +76,17 @@ def _heights(extent: int, most: int) -> set[int]:
     return {largest, -(-extent // -(-extent // largest)), exact}
 
 
+def _is_register_tile(stage: Stage, tile: Tile) -> bool:
+    return bool(stage.serial) and tile.vector not in stage.serial and tile.vectors > 0
+
+
+def _in_words(stage: Stage, extents: Extents) -> Extents:
+    if not stage.word:
+        return extents
+    axis, size = stage.word
+    return (*extents[:axis], sum(divmod(extents[axis], size)), *extents[axis + 1 :])
+
+
 def _pieces(extent: int, size: int) -> float:
     """A ragged piece runs less efficiently than a whole one."""
     whole, rest = divmod(extent, size)
@@ -87,6 +101,12 @@ class Kernels:
 
     def lanes(self, formula: Formula) -> int:
         return self.target.vector_bytes // formula.widest
+
+    def run_length(self, formula: Formula, extents: Extents, axis: int) -> int:
+        """Lowering fuses a short loop with the one around it, where memory runs on across both."""
+        length, lanes = extents[axis], self.lanes(formula)
+        outer = formula.runs_on(axis, length) if length % lanes and length < 4 * lanes else None
+        return length if outer is None else length * extents[outer]
 
     def tiles(self, formula: Formula, extents: Extents, vector: int) -> list[Tile]:
         """Best first."""
@@ -106,10 +126,10 @@ class Kernels:
         elif not stage.serial:
             yield self._jammed(formula, extents, Tile(vector, lanes), row_axes)
         elif vector in stage.serial:
-            yield from [Tile(vector, lanes)] * stage.is_plain_reduction
             yield from self._of_partial_sums(stage, extents, Tile(vector, lanes), row_axes)
         else:
-            yield Tile(vector, lanes, 0)
+            is_fused = self.run_length(formula, extents, vector) > extents[vector]
+            yield Tile(vector, lanes, 0, beside=formula.runs_on(vector, extents[vector]) if is_fused else None)
             yield from self._of_accumulators(stage, extents, Tile(vector, lanes), row_axes) if stage.dim_of else ()
 
     def _jammed(self, formula: Formula, extents: Extents, single: Tile, row_axes: list[int]) -> Tile:
@@ -139,17 +159,16 @@ class Kernels:
                 yield from (single._replace(vectors=vectors, rows=(Cut(axis, rows),)) for rows in heights)
 
     def _of_partial_sums(self, stage: Stage, extents: Extents, single: Tile, row_axes: list[int]) -> Iterator[Tile]:
-        room = (self.target.registers - 1) // len(stage.writes)
-        lanes, length = single.lanes, extents[single.vector]
-        # Partial results can be computed a tile at a time only if they all have as many terms.
-        widths = [n for n in range(4 * lanes, lanes // 2 - 1, -1) if n > 1 and length % n == 0]
-        if not widths or len(stage.writes) > 2:
+        room, lanes, length = self.target.registers - 1, single.lanes, extents[single.vector]
+        if not stage.is_plain_reduction:
+            # A step makes these partial results, and they must all have as many terms.
+            widths = [n for n in range(4 * lanes, lanes // 2 - 1, -1) if n > 1 and length % n == 0]
+            if widths and len(stage.writes) <= 2:
+                width = max(widths, key=lambda n: n / (-(-n // lanes) + 0.5))
+                yield single._replace(vectors=-(-width // lanes), factored=width)
             return
-        if len(stage.serial) > 1 or not stage.is_plain_reduction:
-            width = max(widths, key=lambda n: n / (-(-n // lanes) + 0.5))
-            yield single._replace(vectors=-(-width // lanes), factored=width)
-        single = single._replace(factored=next((n for n in widths if n <= lanes), 0))
-        if not row_axes or not stage.is_plain_reduction or len(stage.reads) < 2 or not 0 < single.factored < length:
+        yield single
+        if not row_axes or len(stage.reads) < 2 or _in_words(stage, extents)[single.vector] <= lanes:
             return
         *others, last = row_axes
         for rows in sorted(_heights(extents[last], 4)):
@@ -159,20 +178,22 @@ class Kernels:
 
     def work(self, formula: Formula, extents: Extents, tile: Tile, lasts: Mapping[Array, int | None]) -> Work:
         """For one box. `lasts` gives each array's innermost dimension; one that is missing lies as suits best."""
-        stage, vector = formula.stage, tile.vector
+        stage, vector, extents = formula.stage, tile.vector, _in_words(formula.stage, extents)
         if vector == SCALAR:
             step, _ = self._step(formula, tile, 1, lasts)
             points = prod(extents)
             stalls = max(_IN_FLIGHT - step.operations, 0) if stage.serial[-1:] == stage.loop_axes[-1:] else 0
             entries = points / extents[stage.loop_axes[-1]] if extents else 0
             return Work(*[n * points for n in step])._replace(stalls=stalls * points, entries=entries)
-        length = extents[vector]
-        if length % tile.lanes and length < 4 * tile.lanes and (outer := formula.runs_on(vector, length)) is not None:
-            length *= extents[outer]
+        length = (
+            extents[vector]
+            if tile.factored or _is_register_tile(stage, tile)
+            else self.run_length(formula, extents, vector)
+        )
         across, joins = -(-length // tile.lanes), 0.0
         sweeps = prod(extents) / length * prod([_pieces(extents[a], n) / extents[a] for a, n in tile.rows])
         terms = prod([extents[axis] for axis in stage.serial])
-        if stage.serial and vector not in stage.serial and tile.vectors:
+        if _is_register_tile(stage, tile):
             last = extents[stage.serial[-1]]
             unrolled = last if last <= _UNROLLED_TERMS and tile.height * tile.vectors * last <= 80 else 1
             step, once = self._step(formula, tile, unrolled, lasts)
@@ -187,8 +208,10 @@ class Kernels:
             entries, steps, stalls = sweeps, sweeps * (length / tile.factored if tile.factored else across), 0
             tails = entries * tile.height * (length % tile.width > 0 if tile.vectors else length % tile.lanes > 0)
             if vector in stage.serial:
-                stalls = max(_IN_FLIGHT / (1 if tile.factored else min(across, 4)) - step.operations, 0) * steps
-                joins = prod(extents) / terms if tile.factored else entries
+                stalls = (
+                    max(_IN_FLIGHT / (1 if tile.factored or tile.rows else min(across, 4)) - step.operations, 0) * steps
+                )
+                joins = prod(extents) / terms
                 joins *= 1 if stage.is_plain_reduction else tile.width / 2
         total = Work(*[a * steps + b * entries for a, b in zip(step, once)])
         return total._replace(stalls=stalls, entries=entries, tails=tails, joins=joins)

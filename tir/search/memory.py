@@ -22,4 +22,4 @@ def temporary_bytes(func: Func, target: Target, value: Callable[[Expr], int]) ->
         return sum(allocated(child, target.cores if threaded else copies) for child in children(stmt))
 
     passes = pass_names()
-    return allocated(lower(func, target, passes[: passes.index("erase_blocks") + 1]).root, 1)
+    return allocated(lower(func, target, passes[: passes.index("group_products") + 1]).root, 1)

@@ -8,7 +8,8 @@ from math import prod
 from tir.search.accesses import Extents
 from tir.search.features import Featurizer, Layout
 from tir.search.formulas import Formula
-from tir.search.plans import INLINE, ROOT, SCALAR, Cut, Decision, Nest, Plan, hosting_loops, place
+from tir.search.pipeline import Cut
+from tir.search.plans import INLINE, ROOT, SCALAR, Decision, Nest, Plan, hosting_loops, place
 
 _ROW_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
 _VECTOR_COUNTS = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256, 1024)
@@ -98,7 +99,7 @@ class Moves:
             stage.serial and not stage.reorderable and not stage.movable
         ):  # Each step would scatter and gather its state.
             axes = [axis for axis in axes if all(form.uses(axis) for r in formula.stores for form in r.pattern[-1:])]
-        long = [axis for axis in axes if stage.extents[axis] >= lanes]
+        long = [axis for axis in axes if self._featurizer.kernels.run_length(formula, stage.extents, axis) >= lanes]
         first = [axis for axis in axes[:1] if stage.extents[axis] > 1]
         found = list(dict.fromkeys(first + long))[:3] or sorted(axes, key=lambda axis: -stage.extents[axis])[:1]
         return found + [SCALAR] * (not found or bool(stage.serial and not stage.reorderable))

@@ -6,10 +6,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
+from typing import NamedTuple
 
 from tir.analysis.algebra import reduction_of, stored_values, updates_commute
 from tir.analysis.answers import PROVED
 from tir.analysis.stages import outer_variables, stage_of
+from tir.codegen.passes.dots import narrow_factors, terms_in_a_word
+from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.expr import COMPARISONS, TRUE, ZERO, Apply, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import linear
@@ -26,7 +29,15 @@ _INSTRUCTIONS = {
     **dict.fromkeys((Op.TANH, Op.SIGMOID, Op.ERF), 26),
     **dict.fromkeys((Op.SIN, Op.COS, Op.POW), 40),
 }
+_FEW_PHASES = 4  # As in `x % 2`.
 _LEAST_REUSE = 8  # Of an operand's elements, for a copy of it to be considered.
+
+
+class Cut(NamedTuple):
+    """A loop over pieces of `size` along an axis. It is left out where one piece covers the box."""
+
+    axis: int
+    size: int
 
 
 @dataclass(eq=False)
@@ -50,6 +61,7 @@ class Stage:
     dim_of: tuple[int, ...] = ()  # The dimension of its arrays that each axis indexes, or -1.
     reorderable: bool = False  # Its serial axes are those of a reduction whose terms may come in any order.
     is_plain_reduction: bool = False  # Also, it joins them with one operator.
+    word: Cut | None = None  # The terms that lowering takes in one instruction, if it takes several.
     movable: bool = False
     partner: Stage | None = None  # For an output: a later one of the same shape, whose loops it may share.
     inlinable: bool = False
@@ -70,8 +82,9 @@ class Stage:
 class Pipeline:
     """`stages` are in the order of their decisions, consumers first. `others` are the nests that keep their loops."""
 
-    def __init__(self, func: Func, sizes: Mapping[Var, int], keep: Sequence[Stmt] = ()) -> None:
+    def __init__(self, func: Func, sizes: Mapping[Var, int], target: Target, keep: Sequence[Stmt] = ()) -> None:
         self.func, self._sizes = func, {var: Const(value) for var, value in sizes.items()}
+        self._target = target
         self._arrays: dict[Buffer, Array] = {}
         self.stages: list[Stage] = []
         self.others: list[Stmt] = []
@@ -137,6 +150,10 @@ class Pipeline:
         reduction = reduction_of(block)
         stage.reorderable = bool(reduction) and reduce == axes.keys() - free and updates_commute(block) is PROVED
         stage.is_plain_reduction = stage.reorderable and bool(reduction and reduction.operator)
+        if stage.is_plain_reduction and stage.serial and isinstance(update := block.body[0], Store):
+            axis = max(reversed(stage.serial), key=lambda axis: stage.extents[axis])
+            if 1 < (count := terms_in_a_word(narrow_factors(update), self._target)) <= stage.extents[axis]:
+                stage.word, stage.operations = Cut(axis, count), not self._target.has_dot_products
         if all(place == places[0] for place in places) and Counter(places[0]) == Counter(axes.keys() - reduce):
             stage.dim_of = tuple(places[0].index(var) if var in places[0] else -1 for var in axes)
             stage.movable = stage_of(block).pure is PROVED
@@ -162,7 +179,7 @@ class Pipeline:
         if not stage.reorderable and pattern[-1].uses(stage.serial[-1]):  # Only a transposed copy gives it vectors.
             return True
         varies = any(form.uses(axis) for form in pattern for axis in stage.free)
-        return prod(unused) >= _LEAST_REUSE and varies and not any(form.spread for form in pattern)
+        return prod(unused) >= _LEAST_REUSE and varies and all(form.spread < _FEW_PHASES for form in pattern)
 
     def _copy(self, reader: Stage, buffer: Buffer) -> Stage:
         source = self.array(buffer)

@@ -10,17 +10,10 @@ from typing import NamedTuple, TypeAlias
 
 from tir.search.accesses import Array, Box, Extents
 from tir.search.formulas import Formula
-from tir.search.pipeline import Stage
+from tir.search.pipeline import Cut, Stage
 
 INLINE, ROOT = -1, 0
 SCALAR = -1
-
-
-class Cut(NamedTuple):
-    """A loop over pieces of `size` along an axis. It is left out where one piece covers the box."""
-
-    axis: int
-    size: int
 
 
 class Decision(NamedTuple):

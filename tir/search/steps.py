@@ -17,8 +17,8 @@ from tir.schedule.site import all_blocks, child_blocks, find_block
 from tir.schedule.step import BlockRef, LoopRef
 from tir.search.features import Group, Layout, Placed
 from tir.search.kernels import scatters
-from tir.search.pipeline import Pipeline, Stage
-from tir.search.plans import SCALAR, Cut, Home, Loop, Nest
+from tir.search.pipeline import Cut, Pipeline, Stage
+from tir.search.plans import SCALAR, Home, Loop, Nest
 
 
 class Refused(ScheduleError):
@@ -45,6 +45,7 @@ class Steps:
         sch, stages = self.sch, list(zip(self.pipeline.stages, self.layout.nests))
         self._blocks.update((stage, self._handle(stage.block)) for stage, _ in stages if stage.block)
         kept = [[self._handle(block) for block in child_blocks([stmt])] for stmt in self.pipeline.others]
+        stages = [(stage, nest) for stage, nest in stages if not self._is_left_to_lowering(stage)]
         for stage, nest in stages:
             if stage.copies and nest:
                 with _blaming(stage, "copy"):
@@ -62,7 +63,7 @@ class Steps:
             self._arrange(member, group, widths[member.nest.stage])
         for member, _ in placed:
             self._store(member.nest, widths[member.nest.stage])
-        for group in self.layout.groups:
+        for group in [group for member, group in placed if member is group.members[0]]:
             with _blaming(group.members[0].nest.stage, "loops"):
                 for loop in group.members[0].nest.loops[: group.parallel]:
                     sch.parallel(self._loops[loop])
@@ -74,6 +75,13 @@ class Steps:
         if gets_small_code(sch.func):  # Whoever waits for a search wants the faster code, not the quicker build.
             sch.annotate(self._handle(sch.func.root), SMALL_CODE, 0)
         return sch
+
+    def _is_left_to_lowering(self, stage: Stage) -> bool:
+        """Lowering packs narrow factors in words, as early as it can, so a plain copy of them would be wasted."""
+        if not stage.copies or not stage.copies[0].word:
+            return False
+        guests = [nest for nest in self.layout.nests if nest and nest.stage is not stage]
+        return not any(loop.owner is stage for nest in guests for loop in nest.loops)
 
     def _handle(self, block: Block) -> BlockRef:
         sch = self.sch
@@ -104,7 +112,7 @@ class Steps:
             if (wanted := list(dict.fromkeys(loops))) != current:
                 sch.reorder(*wanted)
             if tile.factored:
-                tiled = len(loops) - len(tile.rows) - len(stage.serial) - 1
+                tiled = len(loops) - len(stage.serial) - 1
                 around = [*[self._loops[loop] for loop in nest.loops[: nest.depth]], *loops[:tiled]]
                 with suppress(ScheduleError), sch.all_or_nothing():  # Lowering then makes what partial sums it can.
                     self._factor(loops[-1], around)

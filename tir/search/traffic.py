@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from tir.search.accesses import Array, Extents, Reach
 from tir.search.instructions import CACHE_LINE
-from tir.search.plans import Cut, Home, Nest
+from tir.search.pipeline import Cut
+from tir.search.plans import Home, Nest
 
 _PAGE = 4096
 _STREAMS = 4  # Of one array, that the prefetcher keeps track of.

@@ -13,7 +13,8 @@ from tir.ir.stmt import Func
 from tir.schedule.schedule import Schedule
 from tir.schedule.trace import Trace
 from tir.search.autoscheduler import Candidate
-from tir.search.plans import Cut, Decision, Plan
+from tir.search.pipeline import Cut
+from tir.search.plans import Decision, Plan
 from tir.search.tuning_bench import Outcome
 from tir.search.tuning_database import Database, Record
 
