@@ -11,7 +11,7 @@ from typing import Any
 from tir.ir import build
 from tir.ir.dtype import INDEX
 from tir.ir.expr import FALSE, TRUE, Apply, Buffer, Const, Expr, Load, Op, Var
-from tir.ir.index import Linear, linear, simplify
+from tir.ir.index import Linear, linear, simplify, weighted_sum
 from tir.ir.stmt import AxisKind, Block, Check, For, Func, If, Let, Stmt, Store, cached_fact
 from tir.ir.visit import (
     LONG_BODY,
@@ -25,11 +25,21 @@ from tir.ir.visit import (
     used_buffers,
 )
 
+_RING = (Op.ADD, Op.SUB, Op.MUL)
+
 
 class Datum(Var):
-    """Stands for a value read from memory: anything in its range, and another in each statement instance."""
+    """Stands for a value read from memory: anything in its range, and in general another in each statement instance."""
 
-    __slots__ = ()
+    __slots__ = ("load", "loops")
+    load: Load | None  # What gives the value, if it may be read again anywhere in the outermost of `loops`.
+    loops: frozenset[Var] | None  # The value stays the same while these do. None if that is not known.
+
+    @staticmethod
+    def of(name: str, like: Expr, loops: frozenset[Var] | None = None, load: Load | None = None) -> Datum:
+        datum = Datum(name, like.dtype, like.lo, like.hi)
+        datum.loops, datum.load = loops, load
+        return datum
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -47,8 +57,19 @@ class Context:
         """An expression written here, in terms of loop variables, sizes and `Datum`s."""
         expr = substitute(expr, self.values)
         if expr.has_load:
-            expr = rewrite(expr, _as_datum, lambda e: e.has_load)
+            expr = rewrite(expr, lambda e: self._datum(e) if isinstance(e, Load) else None, lambda e: e.has_load)
         return expr
+
+    def _datum(self, load: Load) -> Datum:
+        """Within a nest that never writes its buffer, loads of one element are one datum."""
+        plain = all(index.dtype is INDEX and not depends_on_data(index) for index in load.indices)
+        if not plain or not self.loops or load.buffer in stored_buffers(top := self.loops[0]):
+            return Datum.of(load.buffer.name, load)
+        load = Load(load.buffer, tuple([_without_units(index).expr for index in load.indices]))
+        if (key := (Datum, load)) not in top.facts:
+            top.facts[key] = Datum.of(load.buffer.name, load, load.vars | {top.var}, load)
+        datum: Datum = top.facts[key]
+        return datum
 
     def assuming(self, *conditions: Expr) -> Context:
         guards, certain = list(self.guards), self.certain
@@ -85,8 +106,11 @@ class Context:
     def after(self, stmt: Stmt) -> Context:
         """The context of what follows `stmt` in the same body."""
         if isinstance(stmt, Let):
-            value = stmt.value
-            known = Datum(stmt.var.name, value.dtype, value.lo, value.hi) if value.has_load else self.resolve(value)
+            if stmt.value.has_load:
+                loops = frozenset(loop.var for loop in self.loops)
+                known = stmt.facts.setdefault((Datum, loops), Datum.of(stmt.var.name, stmt.value, loops))
+            else:
+                known = self.resolve(stmt.value)
             values = {**self.values, stmt.var: known}
             return Context(self.loops, self.blocks, self.guards, values, self.certain, self.in_init)
         return self.assuming(stmt.condition) if isinstance(stmt, Check) else self
@@ -133,10 +157,6 @@ def _binds_or_checks(stmt: Stmt) -> bool:
     return not {Let, Check}.isdisjoint(map(type, children(stmt)))
 
 
-def _as_datum(expr: Expr) -> Expr | None:
-    return Datum(expr.buffer.name, expr.dtype) if isinstance(expr, Load) else None
-
-
 def depends_on_data(expr: Expr) -> bool:
     return expr.has_load or any(isinstance(var, Datum) for var in expr.vars)
 
@@ -169,13 +189,18 @@ class Access:
         return self.context.blocks[-1] if self.context.blocks else None
 
     @property
-    def data(self) -> list[Var]:
+    def data(self) -> list[Datum]:
         found = [var for index in self.indices for var in index.vars if isinstance(var, Datum)]
         return sorted(set(found), key=lambda var: var.rank)
 
+    def steady_data(self, depth: int) -> list[Datum]:
+        """The data that stay the same throughout an iteration of the outer `depth` loops."""
+        inner = [loop.var for loop in self.loops[depth:]]
+        return [datum for datum in self.data if datum.loops is not None and datum.loops.isdisjoint(inner)]
+
     def varying(self, depth: int) -> list[Var]:
         """What can change within one iteration of the outer `depth` loops."""
-        return [loop.var for loop in self.loops[depth:]] + self.data
+        return [*[loop.var for loop in self.loops[depth:]], *self.data]
 
     def under(self, loop: Var) -> bool:
         return any(outer.var is loop for outer in self.loops)
@@ -199,6 +224,8 @@ def guarded_loads(stmt: Stmt) -> list[tuple[Load, tuple[Expr, ...]]]:
     """The loads that a statement makes itself, each with the conditions under which it is evaluated."""
     seen: dict[tuple[Expr, tuple[Expr, ...]], None] = {}
     pending: list[tuple[Expr, tuple[Expr, ...]]] = [(expr, ()) for expr in reversed(own_exprs(stmt))]
+    if isinstance(stmt, Block) and stmt.predicate is not TRUE:  # The axes are bound only where it holds.
+        pending[:-1] = [(expr, (stmt.predicate,)) for expr, _ in pending[:-1]]
     while pending:
         expr, conditions = item = pending.pop()
         if not expr.has_load or item in seen:
@@ -279,6 +306,8 @@ def _possible(group: list[Access]) -> list[Access]:
 def _collect(stmt: Stmt, buffer: Buffer, context: Context, position: tuple[int, ...], found: list[Access]) -> None:
     def note(node: Load | Store, where: Context, rank: int) -> None:
         indices = tuple([_index(where.resolve(index)) for index in node.indices])
+        if any(build.is_op(atom, Op.CAST) for index in indices for atom in index.terms):
+            indices = tuple(_sums_exact(index, dim.hi) for index, dim in zip(indices, buffer.dims))
         found.append(Access(buffer, node, stmt, indices, where, (*position, rank)))
 
     if (not isinstance(stmt, For) or stmt.extent.has_load or stmt.start.has_load) and buffer in loaded_buffers(stmt):
@@ -316,8 +345,26 @@ def _index(expr: Expr) -> Linear:
     if expr.dtype is INDEX:
         return _without_units(expr)
     if build.is_op(expr, Op.RAMP):
-        return _index(build.add(expr.args[0], build.mul(expr.args[1], Datum("lane", INDEX, 0, expr.dtype.lanes - 1))))
-    return _index(expr.args[0] if build.is_op(expr, Op.BROADCAST) else Datum("lane", INDEX, expr.lo, expr.hi))
+        return _index(build.add(expr.args[0], build.mul(expr.args[1], _lane(0, expr.dtype.lanes - 1))))
+    return _index(expr.args[0] if build.is_op(expr, Op.BROADCAST) else _lane(expr.lo, expr.hi))
+
+
+def _sums_exact(index: Linear, limit: int | None = None) -> Linear:
+    """Opens up the sums and multiples of data that cannot wrap, or that `limit` would then find out of bounds."""
+    parts = []
+    for atom, c in index.terms.items():
+        inner = atom.args[0] if build.is_op(atom, Op.CAST) else atom
+        if inner is not atom and isinstance(inner, Apply) and inner.op in _RING and inner.dtype.is_integer:
+            dtype, step = inner.dtype, min(max(-arg.lo, arg.hi) for arg in inner.args)
+            checked = limit is not None and index.as_atom() and inner.op is not Op.MUL and limit + step <= -dtype.lo
+            if checked or (inner.lo, inner.hi) != (dtype.lo, dtype.hi):
+                atom = build.binary(inner.op, *[_sums_exact(linear(build.cast(INDEX, x))).expr for x in inner.args])
+        parts.append((linear(atom).without_units(), c))
+    return weighted_sum(parts, index.const)
+
+
+def _lane(lo: int, hi: int) -> Datum:
+    return Datum.of("lane", Var("lane", INDEX, lo, hi))
 
 
 def reads(func: Func, buffer: Buffer) -> list[Access]:

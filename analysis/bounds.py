@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from math import gcd
 
-from tir.analysis.accesses import Datum
+from tir.analysis.accesses import Access, Datum
 from tir.analysis.answers import PROVED
+from tir.analysis.inverse import multiple_within
 from tir.analysis.solver import find_model
 from tir.ir import build
 from tir.ir.dtype import INDEX
 from tir.ir.expr import TRUE, Apply, Const, Expr, Op, Var
 from tir.ir.index import (
     Linear,
+    at_least_zero,
     constant,
+    digit_of,
     exact_quotient,
     factors_of,
     linear,
@@ -116,17 +119,25 @@ def _nonnegative(goal: Linear, facts: list[Linear], depth: int, steps: list[int]
         if build.is_op(atom, Op.MIN if c > 0 else Op.MAX):
             cases = [goal + (linear(side) - linear(atom)) * c for side in atom.args]
             return all(_nonnegative(case, facts, depth, steps) for case in cases)
-    options = sorted(dict.fromkeys(options), key=lambda option: len(option.terms))
+    options = sorted(dict.fromkeys(options), key=_complexity)
     return any(_nonnegative(option, facts, depth - 1, steps) for option in options[:4])
 
 
+def _complexity(form: Linear) -> tuple[int, int]:
+    """Products are best brought out from under divisions, where they can cancel."""
+    hidden = [atom for atom in form.terms if digit_of(atom)[0] is not atom and any(map(multiplied, postorder(atom)))]
+    return len(hidden), len(form.terms)
+
+
 def _common_factors(form: Linear) -> Iterator[tuple[Linear, Linear, Linear]]:
-    """Each (scale, count, rest) with `form == scale * count + rest`, for a positive factor of several products."""
+    """Ways to write `form` as `scale * count + rest`, with a scale of at least 0 that several products share."""
     products = {atom: factors_of(atom) for atom in form.terms if build.is_op(atom, Op.MUL)}
-    for factor in {factor: None for factors in products.values() for factor in factors if factor.lo > 0}:
+    for factor in {factor: None for factors in products.values() for factor in factors}:
         multiples = Linear({atom: form.terms[atom] for atom, factors in products.items() if factor in factors})
         if len(multiples.terms) > 1 and (count := exact_quotient(multiples, linear(factor))):
-            yield linear(factor), count, form - multiples
+            scale = linear(factor) + (multiple_within(count, form - multiples) or 0)  # As for a size `m + 2`.
+            if scale.lo >= 0:
+                yield scale, count, form - product(scale, count)
 
 
 def _multiplied_facts(atom: Expr, facts: list[Linear]) -> Iterator[Linear]:
@@ -151,6 +162,13 @@ def _axioms(atom: Expr) -> list[Linear]:
         multiple = product(value, b)
         return [a - multiple, multiple + b - a - 1]
     return [b - value - 1] if atom.op is Op.FLOORMOD and b.terms and b.lo > 0 else []
+
+
+def bounds_of(access: Access) -> list[Expr]:
+    """That it is in bounds, less what arithmetic shows."""
+    ends = [linear(access.context.resolve(dim)) for dim in access.buffer.dims]
+    parts = [at_least_zero(side) for index, end in zip(access.indices, ends) for side in (index, end - index - 1)]
+    return [part for part in parts if not holds(part, access.guards, quick=True)]
 
 
 def lower_bound(form: Linear, loops: Sequence[For]) -> Linear:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tir.analysis.accesses import guarded_loads
 from tir.ir import build
 from tir.ir.expr import TRUE, Expr, Load
-from tir.ir.stmt import Block, Check, Stmt, Store
+from tir.ir.stmt import Check, Stmt, Store
 from tir.ir.visit import loads_in
 
 OUT_OF_BOUNDS = "is out of bounds"
@@ -16,9 +16,6 @@ def bounds_checks(stmt: Stmt, nodes: list[Load | Store]) -> list[Check]:
     if not nodes:
         return []
     found = [(load, conditions) for load, conditions in guarded_loads(stmt) if load in nodes]
-    if isinstance(stmt, Block):
-        early = loads_in(stmt.predicate)
-        found = [(load, conditions if load in early else (stmt.predicate, *conditions)) for load, conditions in found]
     # A check may itself load, so those loads are checked before it.
     found.sort(key=lambda item: len(loads_in(*item[0].indices, *item[1])))
     checks = [_check(load, conditions) for load, conditions in found]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tir.analysis.accesses import Access, Datum, shared_depth
+from tir.analysis.bounds import bounds_of
 from tir.analysis.solver import Model, value_in
 from tir.ir import build
 from tir.ir.errors import Counterexample
@@ -28,7 +29,8 @@ class Pair:
 
     def __init__(self, first: Access, second: Access, depth: int) -> None:
         self.first, self.second = first, second
-        self.copies: dict[Var, Var] = {v: type(v)(v.name, v.dtype, v.lo, v.hi) for v in second.varying(depth)}
+        steady = second.steady_data(depth)
+        self.copies = {var: _copy(var) for var in second.varying(depth) if var not in steady}
         self.shared = [loop.var for loop in first.loops[depth : shared_depth(first, second)]]
         self.second_runs = [substitute(guard, self.copies) for guard in second.guards]
         self.second_runs += [
@@ -37,7 +39,8 @@ class Pair:
 
     @property
     def conditions(self) -> list[Expr]:
-        return [*self.first.guards, *self.second_runs]
+        checked = bounds_of(self.first) if self.first.data else []  # Otherwise the run stops before the access.
+        return [*self.first.guards, *checked, *self.second_runs]
 
     def ahead_in(self, loops: Sequence[Var], second_ahead: bool = False, if_equal: bool = False) -> Expr:
         """That one instance comes before the other, were `loops` nested in the order given."""
@@ -57,6 +60,10 @@ class Pair:
         if self.first.data or self.second.data or not (self.first.context.certain and self.second.context.certain):
             text += ", depending on the data"
         return counterexample(self.first, model, text, second, [*self.copies, *self.copies.values()])
+
+
+def _copy(var: Var) -> Var:
+    return Datum.of(var.name, var) if isinstance(var, Datum) else Var(var.name, var.dtype, var.lo, var.hi)
 
 
 def iteration(access: Access, model: Model) -> dict[str, int]:

@@ -6,17 +6,18 @@ With `quick`, a function uses arithmetic alone, and answers unknown rather than 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 
 from tir.analysis.accesses import Access, accesses, shared_depth
 from tir.analysis.answers import PROVED, Answer, Unknown, all_proved
-from tir.analysis.bounds import holds
+from tir.analysis.bounds import bounds_of, holds
 from tir.analysis.instances import Pair, counterexample, element_text, instance_text, iteration, lexically_before
 from tir.analysis.inverse import Inverse, multiple_within
 from tir.analysis.solver import find_model
 from tir.ir import build
 from tir.ir.dtype import INDEX
 from tir.ir.expr import Buffer, Const, Expr, Op, Var
-from tir.ir.index import Linear, at_least_zero, linear, simplify, slack
+from tir.ir.index import Linear, at_least_zero, simplify, slack
 from tir.ir.stmt import For, Func, Stmt
 from tir.ir.visit import children, holders, substitute, used_buffers
 
@@ -28,7 +29,7 @@ def covered(read: Access, sources: Sequence[Access], depth: int, quick: bool = F
     sources = [w for w in sources if w.is_write and shared_depth(read, w) >= depth]
     sure = [write for write in sources if write.context.certain and not write.data]
     sufficient = []
-    for condition in _ways_to_be_written(read, sure, depth):
+    for condition in chain(_ways_to_be_written(read, sure, depth), _ways_through_data(read, sources, depth)):
         if holds(condition, read.guards, quick=True):
             return PROVED
         sufficient.append(condition)
@@ -50,13 +51,6 @@ def covered(read: Access, sources: Sequence[Access], depth: int, quick: bool = F
     return counterexample(read, model, text)
 
 
-def bounds_of(access: Access) -> list[Expr]:
-    """That it is in bounds, less what arithmetic shows."""
-    ends = [linear(access.context.resolve(dim)) for dim in access.buffer.dims]
-    parts = [at_least_zero(side) for index, end in zip(access.indices, ends) for side in (index, end - index - 1)]
-    return [part for part in parts if not holds(part, access.guards, quick=True)]
-
-
 def _ways_to_be_written(read: Access, sources: Sequence[Access], depth: int) -> Iterator[Expr]:
     """Conditions on an instance of `read`, each enough to show an earlier write. The likeliest come first."""
     earlier = [write for write in sources if write.position < read.position]
@@ -71,6 +65,14 @@ def _ways_to_be_written(read: Access, sources: Sequence[Access], depth: int) -> 
             conditions, witness = _solved_for(write, depth, read.indices)
             in_time = lexically_before([witness[var] for var in shared], shared, write.position < read.position)
             yield build.all_of([*conditions, in_time])
+
+
+def _ways_through_data(read: Access, sources: Sequence[Access], depth: int) -> Iterator[Expr]:
+    """A write at a place that data picks counts within the iterations for which that data is steady."""
+    for write in [write for write in sources if write.data and write.context.certain]:
+        levels = range(depth, shared_depth(read, write) + 1)
+        if steady := [level for level in levels if write.steady_data(level) == write.data]:
+            yield from _ways_to_be_written(read, [write], steady[0])
 
 
 def _written_at_start(read: Access, write: Access, depth: int) -> Expr:

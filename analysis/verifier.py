@@ -18,8 +18,8 @@ from tir.ir.dtype import INDEX, INT32
 from tir.ir.errors import Counterexample, ProgramError
 from tir.ir.expr import FALSE, Buffer, Expr, Load, Op, Var
 from tir.ir.index import linear
-from tir.ir.stmt import Block, For, Func, LoopKind, Scalar, Stmt, Store, cached_fact
-from tir.ir.visit import allocated_buffers, own_exprs, postorder
+from tir.ir.stmt import Axis, Block, For, Func, LoopKind, Scalar, Stmt, Store, cached_fact
+from tir.ir.visit import allocated_buffers, loads_in, postorder, stored_buffers
 
 _HUGE_SIZE = 1 << 15
 
@@ -30,7 +30,7 @@ class Obligations:
 
     checked: dict[Stmt, list[Load | Store]]  # Accesses to check at run time, by the statement that holds them.
     zeroed: list[Buffer]  # Temporaries that must start as zeros.
-    doubted: dict[Stmt, Expr]  # By block, that its axes are in their domains, where z3 could not tell.
+    doubted: dict[Stmt, Expr]  # By block, that its axes are in their domains, where only a run can tell.
 
 
 @cached_fact
@@ -86,16 +86,26 @@ def _unproved_domains(block: Block, outer: Context) -> Iterator[Expr]:
     for axis in block.axes:
         if axis.start.hi <= axis.binding.lo and axis.binding.hi < axis.start.lo + axis.extent.lo:
             continue
+        if any(_spans(loop, axis) for loop in outer.loops):
+            continue
         context = context or outer.in_block(block)
         value, start, end = map(context.resolve, (axis.var, axis.start, axis.end))
         if axis.binding.has_load and (axis.var.lo, axis.var.hi) == (INDEX.lo, INDEX.hi):
             continue
         model = _violation(build.all_of([build.le(start, value), build.lt(value, end)]), context)
-        if model is True and not any(expr.has_load for expr in own_exprs(block)):
+        if model is False:
+            continue
+        if model is True or not context.certain or any(map(depends_on_data, (value, start, end))):
             yield build.all_of([build.le(axis.start, axis.binding), build.lt(axis.binding, axis.end)])
-        elif model is not False:
-            found = f"is {value_in(model, linear(value))}{_place(context, model)}," if model is not True else "may be"
-            raise ProgramError(f"axis {axis.var.name} of block {block.name} {found} outside [{start!r}, {end!r})")
+        else:
+            found = f"{value_in(model, linear(value))}{_place(context, model)}"
+            raise ProgramError(f"axis {axis.var.name} of block {block.name} is {found}, outside [{start!r}, {end!r})")
+
+
+def _spans(loop: For, axis: Axis) -> bool:
+    """Is the axis the loop's variable, with the loop's bounds? They may be read from memory that it leaves alone."""
+    same = loop.var is axis.binding and (loop.start, loop.extent) == (axis.start, axis.extent)
+    return same and not any(load.buffer in stored_buffers(loop) for load in loads_in(loop.end))
 
 
 def _in_bounds(node: Load | Store, context: Context, conditions: tuple[Expr, ...], given: set[Var]) -> bool:

@@ -23,7 +23,6 @@ from tvm.script import tirx
 
 import tir
 from tir.analysis.accesses import accesses
-from tir.analysis.answers import PROVED
 from tir.analysis.sources import self_contained
 from tir.analysis.verifier import verify_program
 from tir.ir.visit import allocated_buffers
@@ -54,7 +53,8 @@ def text_of(theirs):
 
 
 def reads_unwritten(func):
-    return any(self_contained(accesses(func, buffer), 0) is not PROVED for buffer in allocated_buffers(func.root))
+    answers = [self_contained(accesses(func, buffer), 0) for buffer in allocated_buffers(func.root)]
+    return any(isinstance(answer, tir.Counterexample) for answer in answers)
 
 
 def goes_wrong(before, theirs):
@@ -65,7 +65,7 @@ def goes_wrong(before, theirs):
         after = tir.parse(text_of(theirs))
     except tir.ProgramError as error:
         return "is not defined" in str(error)
-    if "transform_layout" in str(theirs.trace):  # A parameter may be laid out anew.
+    if [repr(param.shape) for param in after.params] != [repr(param.shape) for param in before.params]:
         return False
     try:
         verify_program(after)
@@ -73,8 +73,8 @@ def goes_wrong(before, theirs):
             return True
         for seed in range(4):
             assert_same_answer(before, after, random_arguments(before, random.Random(seed)))
-    except (tir.Error, AssertionError):
-        return True
+    except (tir.Error, AssertionError) as error:
+        return not re.search("z3 found neither|may be outside|does not model", str(error))
     return False
 
 

@@ -16,7 +16,11 @@ TARGETS = ("x86-64-v2", "x86-64-v3", "x86-64-v4")
 
 def trial(seed, compiled, tally, show):
     rng = random.Random(seed)
-    sch = tir.Schedule(random_program(rng))
+    check(random_program(rng), rng, compiled, tally, show)
+
+
+def check(func, rng, compiled, tally, show):
+    sch = tir.Schedule(func)
     try:
         refusals = random_schedule(sch, rng, rng.randint(1, 16))
     finally:

@@ -1,7 +1,8 @@
 """Helpers for the math functions, within 4 ulp with or without fused multiply-add.
 
 float32 has inline polynomials: minimax fits over the interval named beside each, lowest power first. A scalar is one
-lane of a vector, so a loop's tail agrees with its steady state. float64 calls the C library.
+lane of a vector, so a loop's tail agrees with its steady state. float64 and the rarer functions call the
+C library.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from tir.codegen.c.integer_helpers import choice
 from tir.codegen.c.syntax import listed
 from tir.codegen.target import Target
 from tir.ir.dtype import DType
+from tir.ir.expr import BINARY_LIBRARY_MATH, UNARY_LIBRARY_MATH
 
 _EXP = (1.0, 0.9999997, 0.49999148, 0.16667649, 0.041898247, 0.008289685)  # e^r, |r| <= ln(2) / 2
 _EXP2 = (1.0, 0.693147, 0.24022247, 0.055507112, 0.009671294, 0.0013269406)  # 2^r, |r| <= 1 / 2
@@ -171,6 +173,16 @@ def _math(name: str, dtype: DType, target: Target) -> str:
             signature, "$T e = exp_$t(-abs_$t(x)), one = 1.0 + ($T){0};", f"return ({numerator}) / (e + one);"
         )
     return function(signature, *library_call(name, dtype, *args))
+
+
+@family(*[op.value for op in UNARY_LIBRARY_MATH])
+def _unary_from_library(name: str, dtype: DType, target: Target) -> str:
+    return function(UNARY, *library_call(name, dtype, "x"))
+
+
+@family(*[op.value for op in BINARY_LIBRARY_MATH])
+def _binary_from_library(name: str, dtype: DType, target: Target) -> str:
+    return function("$T $NAME($T x, $T y)", *library_call(name, dtype, "x", "y"))
 
 
 @family("scale")

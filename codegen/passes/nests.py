@@ -16,7 +16,7 @@ from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import DType
 from tir.ir.errors import ProgramError
-from tir.ir.expr import Apply, Buffer, Expr, Load, Op, Var
+from tir.ir.expr import LIBRARY_MATH, Apply, Buffer, Expr, Load, Op, Var
 from tir.ir.index import Linear, constant, linear
 from tir.ir.stmt import Allocate, Block, Body, Check, For, Func, Let, LoopKind, Stmt, Store, cached_fact
 from tir.ir.visit import (
@@ -37,7 +37,7 @@ REORDERABLE = "reorderable"  # Annotates a loop along which the reductions below
 BORDER = "border"  # Annotates a loop of few iterations, whose code should be small rather than fast.
 MASKED = "masked"  # Annotates a vector loop with the lanes of the one masked vector that must cover it.
 TYPICAL_SIZE = 256  # Stands for a symbolic extent in estimates.
-_MATH = dict.fromkeys((Op.EXP, Op.LOG, Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS, Op.POW), 20)
+_MATH = dict.fromkeys((Op.EXP, Op.LOG, Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS, Op.POW, *LIBRARY_MATH), 20)
 _WEIGHTS = _MATH | dict.fromkeys((Op.DIV, Op.SQRT, Op.RSQRT, Op.FLOORDIV, Op.FLOORMOD), 4) | {Op.BROADCAST: 0}
 
 

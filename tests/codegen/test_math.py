@@ -8,6 +8,7 @@ import pytest
 from support.standalone import TOOLCHAINS, run_standalone
 
 import tir
+from tir.ir.expr import BINARY_LIBRARY_MATH, LIBRARY_MATH
 
 EXACT = {
     "exp": np.exp,
@@ -22,9 +23,9 @@ EXACT = {
 CALLS = {name: f"T.{name}(X[i])" for name in EXACT} | {"pow": "T.pow(X[i], Y[i])", "cube": "T.pow(X[i], 3.0)"}
 
 
-def program(dtype, count, loop="T.vectorized"):
-    params = ", ".join(f'{name}: T.Buffer(({count},), "{dtype}")' for name in ("X", "Y", *CALLS))
-    stores = "".join(f"        {name}[i] = {call}\n" for name, call in CALLS.items())
+def program(dtype, count, loop="T.vectorized", calls=CALLS):
+    params = ", ".join(f'{name}: T.Buffer(({count},), "{dtype}")' for name in ("X", "Y", *calls))
+    stores = "".join(f"        {name}[i] = {call}\n" for name, call in calls.items())
     return tir.parse(f"@T.prim_func\ndef main({params}):\n    for i in {loop}({count}):\n{stores}")
 
 
@@ -78,6 +79,21 @@ def test_accuracy_with_other_compilers_and_targets(name, tmp_path):
     call = tir.emit_c(func, target=toolchain.target), func, [x, y, *[x] * len(CALLS)]
     ((_, after),) = run_standalone(toolchain, tmp_path, [call])
     assert_within_4_ulp(x, y, after[2:])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_functions_from_the_c_library(dtype):
+    x, y = (values[::7].copy() for values in inputs(dtype))
+    calls = {op.value: f"T.{op.value}(X[i]{', Y[i]' * (op in BINARY_LIBRARY_MATH)})" for op in LIBRARY_MATH}
+    func = program(dtype, len(x), calls=calls)
+    interpreted = [np.zeros_like(x) for _ in calls]
+    tir.interpret(func, x, y, *interpreted)
+    for op, got, modelled in zip(LIBRARY_MATH, tir.build(func)(x, y), interpreted, strict=True):
+        wide = [values.astype("longdouble") for values in (x, y)[: 1 + (op in BINARY_LIBRARY_MATH)]]
+        with np.errstate(all="ignore"):
+            want = getattr(np, op.value.replace("a", "arc", op.value[0] == "a"))(*wide).astype(dtype)
+        for result in (got, modelled):
+            np.testing.assert_allclose(result, want, 4 * np.finfo(dtype).eps, np.finfo(dtype).tiny, err_msg=op.value)
 
 
 def test_scalars_and_vectors_give_the_same_bits():

@@ -124,6 +124,33 @@ def test_digits_of_a_tiled_index_keep_their_values(seed):
         assert all(value(simplify(expr), at) == value(expr, at) for at in rng.choices(points(names), k=8)), expr
 
 
+def sized_index(rng, names, sizes, depth=3):
+    """Sums, and products and divisions by sizes, such as fusing and splitting symbolic loops make."""
+    if depth == 0:
+        return rng.choice([*names, *names, *sizes, Const(rng.randint(0, 2))])
+    size, inner = rng.choice([*sizes, Const(2)]), sized_index(rng, names, sizes, depth - 1)
+    quotient, remainder = build.floordiv(inner, size), build.floormod(inner, size)
+    other = sized_index(rng, names, sizes, rng.randrange(depth))
+    joined = [build.add(build.mul(high, size), low) for high in (inner, quotient) for low in (other, remainder)]
+    return rng.choice([inner, quotient, remainder, build.add(inner, other), build.mul(inner, size), *joined])
+
+
+@SEEDS
+def test_what_is_proved_of_products_with_sizes_is_true(seed):
+    rng, proofs = random.Random(seed), 0
+    n, m = Var("n", INDEX, 1, 3), Var("m", INDEX, 1, 4)
+    names, sizes = [Var("i", INDEX, 0, 2), Var("j", INDEX, 0, 5)], [n, m, build.add(m, 2)]
+    given = [build.lt(names[0], n), build.lt(names[1], sizes[2])]
+    inside = [point for point in points([*names, n, m]) if all(value(part, point) for part in given)]
+    for _ in range(60):
+        a, b = (sized_index(rng, names, sizes, depth) for depth in (3, 2))
+        assert all(value(simplify(a), point) == value(a, point) for point in inside), a
+        slack = min(value(b, point) - value(a, point) for point in inside)
+        proofs += holds(build.le(build.add(a, slack), b), given, quick=True)
+        assert not holds(build.lt(build.add(a, slack), b), given), (a, b)
+    assert proofs > 5
+
+
 def test_digits_of_a_fused_loop_join_up_again():
     fused = Var("fused", INDEX, 0, 23)
     digits = linear(fused) // 12, linear(fused) // 4 % 3, linear(fused) % 4

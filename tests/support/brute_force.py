@@ -38,6 +38,7 @@ class Event:
     loops: tuple  # Pairs of a variable and its value, outermost first.
     block: object
     in_init: bool
+    point: tuple  # The values of its block's axes.
 
 
 class _Lister:
@@ -52,7 +53,8 @@ class _Lister:
 
     def note(self, node, writes):
         element = tuple(map(self.number, node.indices))
-        self.events.append(Event(node.buffer, element, writes, self.loops, self.block, self.in_init))
+        point = tuple(self.values[axis.var] for axis in self.block.axes)
+        self.events.append(Event(node.buffer, element, writes, self.loops, self.block, self.in_init, point))
 
     def value(self, expr):
         """None stands for data."""

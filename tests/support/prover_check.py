@@ -42,11 +42,12 @@ def _unchecked(sch, seed, names):
 
 
 def _breaks_order(before, after, listed):
-    """For a reorder. Terms of one reduction may swap; whether that keeps the answer is left to the run."""
+    """For a reorder. Terms of a reduction may swap, as may two stores of one point; the run tells if that matters."""
     old, new = ([s.var for s in walk(func.root) if isinstance(s, For)] for func in (before, after))
     moved = [n for n, (a, b) in enumerate(zip(old, new)) if a is not b]
     band = slice(moved[0], moved[-1] + 1) if moved and set(old) == set(new) else None
     pairs = flipped(before, listed, old[band], new[band]) if band else ()
+    pairs = [(a, b) for a, b in pairs if not (a.writes and b.writes and (a.block, a.point) == (b.block, b.point))]
     return any(a.block is not b.block or a.in_init or b.in_init or not _reduces(a.block) for a, b in pairs)
 
 

@@ -13,13 +13,29 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tir.ir.dtype import BOOL, INDEX, INT32, INT64, DType
 from tir.ir.errors import ProgramError
-from tir.ir.expr import COMPARISONS, FALSE, ONE, TRUE, ZERO, Apply, Buffer, Const, Expr, Load, Op, Var, exact_bounds
+from tir.ir.expr import (
+    BINARY_LIBRARY_MATH,
+    COMPARISONS,
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Apply,
+    Buffer,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Var,
+    exact_bounds,
+)
 from tir.ir.limits import MAX_SIZE_INT32
 
 _RING = frozenset({Op.ADD, Op.SUB, Op.MUL})
 _INDEX_OPS = _RING | COMPARISONS | {Op.FLOORDIV, Op.FLOORMOD, Op.MIN, Op.MAX}
 _BITWISE = frozenset({Op.BIT_AND, Op.BIT_OR, Op.BIT_XOR})
 _INTEGER_ONLY = _BITWISE | {Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD, Op.SHL, Op.SHR}
+_FLOAT_ONLY = frozenset({Op.DIV, Op.POW, *BINARY_LIBRARY_MATH})
 _FOLD: dict[Op, Callable[[int, int], int]] = {
     Op.ADD: operator.add,
     Op.SUB: operator.sub,
@@ -137,7 +153,7 @@ def binary(op: Op, a: Expr, b: Expr) -> Expr:
     if dtype.is_float:
         if op in _INTEGER_ONLY:
             raise ProgramError(f"{op.value} needs integers, not {dtype}")
-    elif op is Op.DIV or op is Op.POW:
+    elif op in _FLOAT_ONLY:
         raise ProgramError(f"{op.value} needs floats, not {dtype}" + ("; use // for integers" * (op is Op.DIV)))
     elif dtype.kind == "bool":
         if op not in COMPARISONS and op not in _BITWISE and op is not Op.MIN and op is not Op.MAX:

@@ -64,6 +64,19 @@ class Op(Enum):
     SIN = "sin"
     COS = "cos"
     POW = "pow"
+    ASIN = "asin"
+    ACOS = "acos"
+    ATAN = "atan"
+    SINH = "sinh"
+    COSH = "cosh"
+    ASINH = "asinh"
+    ACOSH = "acosh"
+    ATANH = "atanh"
+    LOG1P = "log1p"
+    ATAN2 = "atan2"
+    HYPOT = "hypot"
+    COPYSIGN = "copysign"
+    FMOD = "fmod"
     RAMP = "Ramp"  # (base, stride): lane k is base + k * stride.
     BROADCAST = "Broadcast"
     SHUFFLE = "Shuffle"  # (a, b, *constants): lanes picked from a followed by b. One constant gives a scalar.
@@ -72,6 +85,10 @@ class Op(Enum):
 
 
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
+# The C library computes these, a lane at a time.
+UNARY_LIBRARY_MATH = (Op.ASIN, Op.ACOS, Op.ATAN, Op.SINH, Op.COSH, Op.ASINH, Op.ACOSH, Op.ATANH, Op.LOG1P)
+BINARY_LIBRARY_MATH = (Op.ATAN2, Op.HYPOT, Op.COPYSIGN, Op.FMOD)
+LIBRARY_MATH = UNARY_LIBRARY_MATH + BINARY_LIBRARY_MATH
 _NO_VARS: frozenset[Var] = frozenset()
 _serial = itertools.count(1)
 # Keys hold ids, not operands, so that the table keeps nothing alive.

@@ -14,7 +14,7 @@ from statistics import fmean
 from typing import Any
 
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import Apply, Const, Op
+from tir.ir.expr import LIBRARY_MATH, Apply, Const, Op
 from tir.ir.limits import MAX_FILE_BYTES
 from tir.ir.stmt import Block, For, Func
 from tir.ir.visit import own_exprs, postorder, walk
@@ -25,6 +25,7 @@ _FAILED_SECONDS = 1e10
 _CPU_TARGETS = ("llvm", "c")
 _ARITHMETIC = {"Add": Op.ADD, "Sub": Op.SUB, "Mul": Op.MUL, "Min": Op.MIN, "Max": Op.MAX}
 _MATH = {op.value: op for op in (Op.EXP, Op.LOG, Op.SQRT, Op.RSQRT, Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS)}
+_MATH |= {op.value: op for op in LIBRARY_MATH}
 
 
 @dataclass(frozen=True)

@@ -22,29 +22,37 @@ from tir.ir.visit import allocated_buffers, postorder
 from tir.schedule.edits import nest, rebind
 from tir.schedule.site import Site
 
+Boxes = Mapping[Buffer, Sequence[Interval]]
 Domain = dict[Var, Interval]  # An axis that is left out runs in full.
 
 
-def producing_domain(block: Block, wanted: Mapping[Buffer, Sequence[Access]], depth: int) -> Domain:
-    """The points that write what the reads `wanted` touch in one iteration of their outer `depth` loops."""
-    domain = _domain(block, wanted, depth, consuming=False)
+def boxes_of(groups: Mapping[Buffer, Sequence[Access]], depth: int) -> Boxes:
+    """What each group of accesses touches in one iteration of its outer `depth` loops."""
+    return {buffer: bounding_box(group, depth) for buffer, group in groups.items() if group}
+
+
+def producing_domain(block: Block, wanted: Boxes) -> Domain:
+    """The points that write what is `wanted`."""
+    domain = _domain(block, wanted, consuming=False)
     return {axis.var: domain[axis.var] for axis in block.axes_of(AxisKind.SPATIAL) if axis.var in domain}
 
 
-def consuming_domain(block: Block, ready: Mapping[Buffer, Sequence[Access]], depth: int) -> Domain:
-    """The points whose last read is among what the writes `ready` touch."""
-    return _domain(block, ready, depth, consuming=True)
+def consuming_domain(block: Block, ready: Boxes) -> Domain:
+    """The points whose last read is among what is `ready`."""
+    return _domain(block, ready, consuming=True)
 
 
-def _domain(block: Block, theirs: Mapping[Buffer, Sequence[Access]], depth: int, consuming: bool) -> Domain:
+def _domain(block: Block, theirs: Boxes, consuming: bool) -> Domain:
     domain: Domain = {}
     axes = [axis.var for axis in block.axes]
-    for buffer, group in theirs.items():
+    for buffer, sides in theirs.items():
         own = [access for access in accesses_in(own_nest(block), buffer) if access.is_write != consuming]
-        if not group or not own:
+        if not own:
             continue
-        box = [Interval(i.lo.without_units(), i.hi.without_units()) for i in bounding_box(group, depth)]
-        box = [span(ZERO, dim) if _uses_floats(side) else side for side, dim in zip(box, buffer.dims)]
+        box = [
+            span(ZERO, dim) if _uses_floats(side) else Interval(side.lo.without_units(), side.hi.without_units())
+            for side, dim in zip(sides, buffer.dims)
+        ]
         footprint = bounding_box(own, len(axes))
         # An axis with one value is gone from the footprint, yet it should run only where the box holds that value.
         units = {var: side for var in axes for index, side in zip(own[0].node.indices, box) if _only(var, index, own)}

@@ -10,8 +10,8 @@ from functools import reduce
 from tir.analysis.accesses import Access, accesses, accesses_at, accesses_in, mentions
 from tir.analysis.algebra import reduction_of
 from tir.analysis.answers import PROVED, all_proved
-from tir.analysis.bounds import holds
-from tir.analysis.sources import bounds_of, includes, self_contained
+from tir.analysis.bounds import bounds_of, holds
+from tir.analysis.sources import includes, self_contained
 from tir.analysis.stages import outer_variables, own_nest
 from tir.analysis.values import always_equal
 from tir.ir import build

@@ -8,12 +8,12 @@ from dataclasses import replace
 from tir.analysis.accesses import Access, Context, accesses, guarded_loads, reads, shared_depth, writes
 from tir.analysis.algebra import stored_values
 from tir.analysis.answers import PROVED, Answer, Unknown, all_proved
-from tir.analysis.bounds import holds
+from tir.analysis.bounds import bounds_of, holds
 from tir.analysis.checks import bounds_checks
 from tir.analysis.dependences import stays_before
 from tir.analysis.inverse import Inverse
 from tir.analysis.regions import span
-from tir.analysis.sources import bounds_of, covered, includes
+from tir.analysis.sources import covered, includes
 from tir.analysis.stages import Neighbours, inputs, instances, keeps_neighbours, outer_variables, runs_once, stage_of
 from tir.ir import build
 from tir.ir.errors import ScheduleError

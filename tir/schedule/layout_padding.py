@@ -17,7 +17,7 @@ from tir.ir.stmt import Axis, AxisKind, Block, Body, For, Func, Stmt, Store, loo
 from tir.ir.visit import allocated_buffers, redirect, substitute, substitute_in, walk
 from tir.schedule.edits import nest, rebind
 from tir.schedule.index_map import IndexMap
-from tir.schedule.site import Site, find_loop, site_at
+from tir.schedule.site import Site, child_blocks, find_loop, site_at
 from tir.schedule.slots import preimage
 
 
@@ -57,7 +57,7 @@ def _sweep(func: Func, write: Access) -> list[For]:
         (var, ZERO, dim) for var, dim in zip(variables, write.buffer.dims)
     ]:
         return []
-    if any(outer.body != (inner,) for outer, inner in zip(band, band[1:])):
+    if any(outer.body != (inner,) for outer, inner in zip(band, band[1:])) or len(child_blocks(band[:1])) > 1:
         return []
     group = [access for access in accesses(func, write.buffer) if access.under(band[0].var)]
     plain = all(_always_runs(stmt, write.buffer, variables) for stmt in walk(*band[-1].body))

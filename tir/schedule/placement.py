@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tir.analysis.accesses import Access, Context, accesses, accesses_at, accesses_in, mentions, reads, writes
@@ -39,8 +40,9 @@ from tir.ir.visit import (
     substitute,
     used_buffers,
 )
-from tir.schedule.domains import consuming_domain, nest_over, own_top, producing_domain, with_axes_for
+from tir.schedule.domains import Boxes, boxes_of, consuming_domain, nest_over, own_top, producing_domain, with_axes_for
 from tir.schedule.edits import require_room
+from tir.schedule.gathers import gathered_boxes
 from tir.schedule.inlining import compute_inline, reverse_compute_inline
 from tir.schedule.refusal import require, whole_number
 from tir.schedule.site import Site, describe, find_block, find_loop
@@ -72,8 +74,20 @@ def _compute_at(site: Site[Block], target: Site[For], keep_units: bool, index: i
         if other := next((write for write in writes(func, buffer) if not write.inside(block)), None):
             raise ScheduleError(f"cannot {action}: {_owner(other)} also writes {buffer.name}")
     named = {b: [a for a in mentions(func, b) if not a.is_write and a.under(target.node.var)] for b in wanted}
-    domain = producing_domain(block, named, target.depth + 1)
-    move = _move(site, target, nest_over(block, domain, target, keep_units), index, action)
+    boxes = boxes_of(named, target.depth + 1)
+
+    def attempt(needed: Boxes) -> Func:
+        moved = nest_over(block, producing_domain(block, needed), target, keep_units)
+        return _proved_producer(_move(site, target, moved, index, action), target, wanted, action)
+
+    if gathered := gathered_boxes(named, target.context.in_loop(target.node)):
+        with suppress(ScheduleError):  # The whole of each gathered dimension may yet do.
+            return attempt({**boxes, **gathered})
+    return attempt(boxes)
+
+
+def _proved_producer(move: _Move, target: Site[For], wanted: dict[Buffer, list[Access]], action: str) -> Func:
+    site, func, block = move.old, move.old.func, move.old.node
     old, new = instances(block, site.context), instances(move.new.node, move.new.context)
     whole = runs_whole_points(block, site.context, move.depth)
     # A point that ran in another iteration is safe to run in this one, unless the body can tell them apart.
@@ -116,7 +130,7 @@ def reverse_compute_at(
     ready = {b: [write for write in writes(func, b) if write.under(target.node.var)] for b in inputs(node)}
     if not any(ready.values()) and any(w.position < site.position for b in ready for w in writes(func, b)):
         raise ScheduleError(f"cannot {action}: nothing under the loop writes what it reads")
-    domain = consuming_domain(node, ready, target.depth + 1)
+    domain = consuming_domain(node, boxes_of(ready, target.depth + 1))
     move = _move(site, target, nest_over(node, domain, target, preserve_unit_loops), index, action)
     old = instances(node, site.context)
     if includes(old, instances(move.new.node, move.new.context), move.depth) is not PROVED:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from tir.ir.errors import ScheduleError
 from tir.ir.stmt import Func
 from tir.schedule import (
     allocation,
@@ -33,7 +34,7 @@ from tir.schedule import (
 )
 from tir.schedule.site import find
 from tir.schedule.state import ScheduleState, primitive
-from tir.schedule.step import Handle, IntRef
+from tir.schedule.step import BlockRef, Handle, IntRef, LoopRef
 from tir.schedule.storage import rolling_buffer, store_at
 
 if TYPE_CHECKING:
@@ -66,6 +67,13 @@ class Schedule(ScheduleState):
     def get(self, handle: Handle) -> Any:
         """The block, loop or number that a handle stands for now."""
         return handle.value if isinstance(handle, IntRef) else find(self.func, handle).node
+
+    def can_decompose_padding(self, block: BlockRef | str, loop: LoopRef) -> bool:
+        try:
+            self.copy().decompose_padding(block, loop)  # type: ignore[arg-type]
+        except ScheduleError:
+            return False
+        return True
 
     def copy(self) -> Schedule:
         """An independent schedule at the same point. Handles made so far work in both."""

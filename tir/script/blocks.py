@@ -36,6 +36,7 @@ from tir.script.statements import (
     to_domain,
     to_scalar_condition,
 )
+from tir.script.views import base_of
 
 
 @dataclass
@@ -146,7 +147,7 @@ class BlockReader(StmtReader):
         elif name in ("reads", "writes"):
             args = [arg.value if isinstance(arg, ast.Starred) else arg for arg in call.args]
             regions = [r for arg in args for r in (arg.elts if isinstance(arg, ast.List | ast.Tuple) else [arg])]
-            buffers = [self.buffer(r.value if isinstance(r, ast.Subscript) else r) for r in regions]
+            buffers = [base_of(self.buffer(r.value if isinstance(r, ast.Subscript) else r)) for r in regions]
             inside = [stmt.buffer for stmt in earlier if isinstance(stmt, Allocate)]
             head.listed.setdefault(name, []).extend(buffer for buffer in buffers if buffer not in inside)
         else:

@@ -17,6 +17,7 @@ from tir.ir.stmt import AnnotationValue
 from tir.script.expressions import ExprReader, dtype_named
 from tir.script.operators import describe, to_dtype, to_index, to_int
 from tir.script.source import callee
+from tir.script.views import View, base_of
 
 _BUFFER_OPTIONS = (
     *("dtype", "data", "strides", "elem_offset", "scope", "align", "offset_factor", "buffer_type"),
@@ -130,6 +131,34 @@ def read_buffer(reader: ExprReader, name: str, arguments: dict[str, ast.expr]) -
     node = arguments.get("alignments")
     alignments = reader.read(node, lambda value: _to_alignments(value, len(dims))) if node else ()
     return Buffer(name, dims, dtype, scope or "global", alignments)
+
+
+def read_view(reader: ExprReader, name: str, call: ast.expr) -> View:
+    """Its strides and offset follow from the region, so what the text says of them is dropped."""
+    arguments = buffer_arguments(reader, call, ["param"])
+    region = arguments["param"]
+    if not isinstance(region, ast.Subscript):
+        raise ProgramError("T.match_buffer takes a parameter only at the top of the function; here it needs a region")
+    source, dims = reader.buffer(region.value), reader.read(arguments["shape"], to_shape)
+    parts = region.slice.elts if isinstance(region.slice, ast.Tuple) else [region.slice]
+    sides = [_side(reader, part, dim) for part, dim in zip(parts, source.dims)]
+    wanted = [ONE] * (len(parts) - len(dims)) + [simplify(dim) for dim in dims]
+    if len(parts) != len(source.dims) or [extent for _, extent in sides] != wanted:
+        raise reader.source.error(region, f"the region does not have the shape of {name}")
+    dtype = reader.read(arguments["dtype"], to_element_type) if "dtype" in arguments else FLOAT32
+    if dtype is not base_of(source).dtype or any(first.has_load for first, _ in sides):
+        raise reader.source.error(region, f"the region needs the dtype of {name}, and bounds that load nothing")
+    return View(name, source, tuple(first for first, _ in sides), dims)
+
+
+def _side(reader: ExprReader, part: ast.expr, dim: Expr) -> tuple[Expr, Expr]:
+    """The start and extent of an index or a slice."""
+    if not isinstance(part, ast.Slice):
+        return reader.read(part, to_scalar_index), ONE
+    if part.step:
+        raise reader.source.error(part.step, "a region has no step")
+    first = reader.read(part.lower, to_scalar_index) if part.lower else ZERO
+    return first, simplify(build.sub(reader.read(part.upper, to_scalar_index) if part.upper else dim, first))
 
 
 def _to_indices(value: object) -> list[Expr]:

@@ -10,11 +10,13 @@ from typing import Any
 from tir.ir import build
 from tir.ir.dtype import DType, dtype_of
 from tir.ir.errors import ProgramError
-from tir.ir.expr import Buffer, Expr, Load, Op
+from tir.ir.expr import Buffer, Const, Expr, Load, Op
 from tir.ir.limits import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_NODES
 from tir.script import operators
+from tir.script.formulas import FORMULAS
 from tir.script.operators import FUNCTIONS, TAKE_DTYPE, describe, infix, to_index, to_int
 from tir.script.source import Source, callee, suggestion
+from tir.script.views import View, element_of
 
 INFIX = {
     ast.Add: Op.ADD,
@@ -100,18 +102,18 @@ class ExprReader:
                 raise self.source.error(call, f"{callee(call)} needs the argument {name}")
         return given
 
-    def buffer(self, node: ast.AST) -> Buffer:
+    def buffer(self, node: ast.AST) -> Buffer | View:
         value = self.value(node)
-        if not isinstance(value, Buffer):
+        if not isinstance(value, Buffer | View):
             raise self.source.error(node, f"expected a buffer, not {describe(value)}")
         return value
 
-    def element(self, buffer: Buffer, subscript: ast.expr) -> Load:
+    def element(self, buffer: Buffer | View, subscript: ast.expr) -> Load:
         parts = subscript.elts if isinstance(subscript, ast.Tuple | ast.List) else [subscript]
         indices: list[Expr] = [self.read(part, to_index) for part in parts]
         if len({index.dtype.lanes for index in indices} - {1}) > 1:
             raise ProgramError("the indices are vectors of different lengths")
-        return build.load(buffer, indices)
+        return element_of(buffer, indices)
 
     def _constant(self, node: ast.Constant) -> object:
         value = node.value
@@ -184,9 +186,9 @@ class ExprReader:
 
     def _subscript(self, node: ast.Subscript) -> object:
         owner = self.value(node.value)
-        if isinstance(owner, Buffer):
+        if isinstance(owner, Buffer | View):
             load = self.element(owner, node.slice)
-            self.loaded.append(owner)
+            self.loaded.append(load.buffer)
             return load
         if not isinstance(owner, list):
             raise ProgramError(f"cannot index {describe(owner)}")
@@ -201,13 +203,13 @@ class ExprReader:
         if node.attr == "dtype" and isinstance(owner := self.value(node.value), Buffer | Expr):
             return owner.dtype
         if node.attr == "shape":
-            dims = self.buffer(node.value).shape
-            return [dim if isinstance(dim, int) else build.cast(dtype_of("int64"), dim) for dim in dims]
+            dims = self.buffer(node.value).dims
+            return [dim.lo if isinstance(dim, Const) else build.cast(dtype_of("int64"), dim) for dim in dims]
         raise ProgramError(f"the attribute {node.attr} is not supported")
 
     def _call(self, node: ast.Call) -> object:
         name = callee(node)
-        function = FUNCTIONS.get(name) or _ON_VALUES.get(name)
+        function = FUNCTIONS.get(name) or FORMULAS.get(name) or _ON_VALUES.get(name)
         if function is None:
             return self._conversion(name, node)
         args = self.values(node.args)
@@ -225,7 +227,7 @@ class ExprReader:
             return operators.convert(target, self.value(node.func.value))
         dtype = dtype_named(name)
         if dtype is None:
-            hint = suggestion(name, [*FUNCTIONS, *_COMMON_DTYPES], "T.")
+            hint = suggestion(name, [*FUNCTIONS, *FORMULAS, *_COMMON_DTYPES], "T.")
             raise ProgramError(f"the function {name or 'called here'} is not supported{hint}")
         if len(node.args) != 1 or node.keywords:
             raise ProgramError(f"T.{name} needs one value here; sizes are declared at the top of the function")

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from tir.ir import build
 from tir.ir.dtype import BOOL, FLOAT32, INDEX, INT32, INT64, DType, dtype_of
 from tir.ir.errors import ProgramError
-from tir.ir.expr import COMPARISONS, Buffer, Const, Expr, Op
+from tir.ir.expr import BINARY_LIBRARY_MATH, COMPARISONS, UNARY_LIBRARY_MATH, Buffer, Const, Expr, Op
 
 Number: TypeAlias = int | float
 Operand: TypeAlias = Expr | Number
@@ -20,7 +20,7 @@ Operand: TypeAlias = Expr | Number
 MAX_LITERAL_BITS = 1100  # Enough for any float64 written out in full.
 _NOT_FINITE = ("inf", "+inf", "-inf", "nan", "-nan")
 _KEEP_NARROW = COMPARISONS | {Op.SHL, Op.SHR, Op.BIT_AND, Op.BIT_OR, Op.BIT_XOR}
-_UINT64, _FLOAT64 = dtype_of("uint64"), dtype_of("float64")
+_UINT64 = dtype_of("uint64")
 _LARGEST_FLOAT = {16: 65504.0, 32: 3.4028234663852886e38, 64: sys.float_info.max}
 _ON_NUMBERS: dict[Op, Callable[[Any, Any], Number]] = {
     Op.ADD: operator.add,
@@ -158,24 +158,14 @@ def select(op: Op, condition: object, true_value: object, false_value: object) -
     return build.select(to_condition(condition), *unify(true_value, false_value), op)
 
 
-def _math(op: Op, value: object) -> Expr:
+def math_function(op: Op, value: object) -> Expr:
     expr = to_expr(value)
     keeps_integers = op in (Op.ABS, Op.FLOOR, Op.CEIL, Op.ROUND)
     return build.unary(op, expr if keeps_integers or expr.dtype.is_float else build.cast(FLOAT32, expr))
 
 
-def _in_float64(formula: Callable[[Expr], Expr]) -> Callable[[object], Expr]:
-    """A function that the IR lacks. The extra digits absorb the rounding of the formula's steps."""
-
-    def function(x: object) -> Expr:
-        expr = to_expr(x)
-        return build.cast(expr.dtype if expr.dtype.is_float else FLOAT32, formula(build.cast(_FLOAT64, expr)))
-
-    return function
-
-
-def _truncated(x: object) -> Expr:
-    return select(Op.SELECT, binary(Op.LT, x, 0), _math(Op.CEIL, x), _math(Op.FLOOR, x))
+def _on_floats(op: Op, a: object, b: object) -> Expr:
+    return build.binary(op, *[x if x.dtype.is_float else build.cast(FLOAT32, x) for x in unify(a, b)])
 
 
 def _chain(op: Op, first: object, *others: object) -> Expr:
@@ -185,6 +175,11 @@ def _chain(op: Op, first: object, *others: object) -> Expr:
 def _divide(a: object, b: object) -> Expr:
     x, y = unify(a, b)
     return build.binary(Op.DIV if x.dtype.is_float else Op.TRUNCDIV, x, y)
+
+
+def _remainder(a: object, b: object) -> Expr:
+    x, y = unify(a, b)
+    return build.binary(Op.FMOD if x.dtype.is_float else Op.TRUNCMOD, x, y)
 
 
 def _extreme(sign: int, name: object) -> Expr:
@@ -233,7 +228,6 @@ _BINARY_NAMES = {
     Op.FLOORDIV: ("FloorDiv", "floordiv", "indexdiv"),
     Op.FLOORMOD: ("FloorMod", "floormod", "indexmod"),
     Op.TRUNCDIV: ("truncdiv",),
-    Op.TRUNCMOD: ("Mod", "truncmod"),
     Op.SHL: ("shift_left",),
     Op.SHR: ("shift_right",),
     Op.BIT_AND: ("bitwise_and",),
@@ -267,9 +261,11 @@ TAKE_DTYPE = frozenset({"Cast", "cast", "reinterpret", "Ramp", "ramp", "min_valu
 FUNCTIONS: dict[str, Callable[..., Operand]] = {
     **{name: partial(binary, op) for op, names in _BINARY_NAMES.items() for name in names},
     **{name: partial(_chain, op) for op, names in _CHAIN_NAMES.items() for name in names},
-    **{op.value: partial(_math, op) for op in _MATH},
-    "fabs": partial(_math, Op.ABS),
-    "nearbyint": partial(_math, Op.ROUND),
+    **{op.value: partial(math_function, op) for op in _MATH + UNARY_LIBRARY_MATH},
+    **{op.value: partial(_on_floats, op) for op in BINARY_LIBRARY_MATH},
+    **dict.fromkeys(("Mod", "truncmod"), _remainder),
+    "fabs": partial(math_function, Op.ABS),
+    "nearbyint": partial(math_function, Op.ROUND),
     "Select": partial(select, Op.SELECT),
     "if_then_else": lambda cond, t, f: select(Op.IF_THEN_ELSE, cond, t, f),
     "Div": _divide,
@@ -278,16 +274,6 @@ FUNCTIONS: dict[str, Callable[..., Operand]] = {
     "GE": lambda a, b: binary(Op.LE, b, a),
     "Not": logical_not,
     "bitwise_not": invert,
-    "isnan": lambda x: binary(Op.NE, x, x),
-    "isinf": lambda x: binary(Op.EQ, _math(Op.ABS, x), math.inf),
-    "isfinite": lambda x: binary(Op.LT, _math(Op.ABS, x), math.inf),
-    "trunc": _truncated,
-    "fma": lambda a, b, c: binary(Op.ADD, binary(Op.MUL, a, b), c),
-    "exp2": lambda x: binary(Op.POW, 2.0, x),
-    "exp10": lambda x: binary(Op.POW, 10.0, x),
-    "log2": _in_float64(lambda x: binary(Op.DIV, _math(Op.LOG, x), math.log(2))),
-    "log10": _in_float64(lambda x: binary(Op.DIV, _math(Op.LOG, x), math.log(10))),
-    "tan": _in_float64(lambda x: binary(Op.DIV, _math(Op.SIN, x), _math(Op.COS, x))),
     "ceildiv": lambda a, b: binary(Op.FLOORDIV, binary(Op.ADD, a, infix(Op.SUB, b, 1)), b),
     "likely": to_condition,
     "Cast": lambda dtype, value: convert(to_dtype(dtype), value),

@@ -159,6 +159,8 @@ class _FuncReader(BlockReader):
         if len(pairs) == 1 and callee(pairs[0][1]) == "match_buffer" and isinstance(pairs[0][1], ast.Call):
             arguments = buffer_arguments(self, pairs[0][1], ["param"])
             handle = arguments["param"]
+            if isinstance(handle, ast.Subscript):
+                return False
             if not isinstance(handle, ast.Name) or handle.id in self._matches:
                 raise self.source.error(handle, "T.match_buffer needs a T.handle parameter, and takes each once")
             self._matches[handle.id] = pairs[0][0], arguments

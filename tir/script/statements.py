@@ -30,7 +30,7 @@ from tir.ir.stmt import (
     Store,
     loop_var,
 )
-from tir.script.declarations import buffer_arguments, read_buffer, to_annotations, to_scalar_index, to_text
+from tir.script.declarations import buffer_arguments, read_buffer, read_view, to_annotations, to_scalar_index, to_text
 from tir.script.expressions import INFIX, ExprReader, within_limits
 from tir.script.operators import binary, convert, to_condition, to_dtype, to_expr, to_int
 from tir.script.source import Source, callee, suggestion
@@ -66,6 +66,14 @@ def to_domain(bounds: object) -> Domain:
     if extent.lo > MAX_SIZE:
         raise ProgramError(f"the extent is larger than the limit of {MAX_SIZE}")
     return Domain(start, extent, tuple([bound.dtype for bound in written]))
+
+
+def _is_pragma(node: ast.expr) -> bool:
+    """Is it a `T.attr` that only gives hints?"""
+    if not isinstance(node, ast.Call) or callee(node) != "attr" or not node.args:
+        return False
+    keys = node.args[0].keys if isinstance(node.args[0], ast.Dict) else node.args[1:2]
+    return all(isinstance(key, ast.Constant) and str(key.value).startswith("pragma_") for key in keys)
 
 
 class StmtReader(ExprReader, ABC):
@@ -161,6 +169,8 @@ class StmtReader(ExprReader, ABC):
             self.values(node.args)
         elif name in BLOCK_HEAD:
             raise ProgramError(f"T.{name} belongs directly in a block")
+        elif _is_pragma(node):
+            return
         elif name and isinstance(node, ast.Call):
             raise ProgramError(
                 f"the statement {name} is not supported{suggestion(name, (*BLOCK_HEAD, 'func_attr'), 'T.')}"
@@ -175,7 +185,9 @@ class StmtReader(ExprReader, ABC):
         if name == "decl_buffer" or name in BLOCK_ALLOCATIONS:
             return (Allocate(self._temporary(target, node)),)
         if name == "match_buffer":
-            raise ProgramError("T.match_buffer is supported only for parameters, at the top of the function")
+            (view_name,) = self.names(target, 1)
+            self.define(view_name, read_view(self, view_name, node))
+            return ()
         if name in AXIS_KINDS or name == "axis.remap":
             raise ProgramError(f"T.{name} belongs directly in a block")
         if name.startswith("axis."):
@@ -272,6 +284,8 @@ class StmtReader(ExprReader, ABC):
             if name in ("block", "sblock") and target is None:
                 given = self.arguments(call, [], ["name", "no_realize"])
                 return (self.block(self.read(given["name"], to_text) if "name" in given else "", node.body),)
+            if _is_pragma(call) and target is None:
+                return self._body(node.body)
             if name == "LetStmt" and target:
                 given = self.arguments(call, ["value"], ["type_annotation"])
                 with self._nested_scope():

@@ -14,7 +14,7 @@ from tir.analysis.stages import outer_variables, stage_of
 from tir.codegen.passes.dots import narrow_factors, terms_in_a_word
 from tir.codegen.target import Target
 from tir.ir import build
-from tir.ir.expr import COMPARISONS, TRUE, ZERO, Apply, Buffer, Const, Expr, Load, Op, Var
+from tir.ir.expr import COMPARISONS, LIBRARY_MATH, TRUE, ZERO, Apply, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import linear
 from tir.ir.stmt import AxisKind, Block, For, Func, If, Let, LoopKind, Stmt, Store
 from tir.ir.visit import loaded_buffers, loads_in, own_exprs, postorder, stored_buffers, substitute, walk
@@ -28,6 +28,7 @@ _INSTRUCTIONS = {
     **dict.fromkeys((Op.EXP, Op.LOG), 16),
     **dict.fromkeys((Op.TANH, Op.SIGMOID, Op.ERF), 26),
     **dict.fromkeys((Op.SIN, Op.COS, Op.POW), 40),
+    **dict.fromkeys(LIBRARY_MATH, 400),
 }
 _FEW_PHASES = 4  # As in `x % 2`.
 _LEAST_REUSE = 8  # Of an operand's elements, for a copy of it to be considered.

@@ -10,12 +10,12 @@ import numpy as np
 
 from tir.analysis.solver import value_in
 from tir.ir.dtype import DType
-from tir.ir.expr import Apply, Buffer, Op, Var
+from tir.ir.expr import LIBRARY_MATH, Apply, Buffer, Op, Var
 from tir.ir.index import linear
 from tir.ir.stmt import AxisKind, Block, Func
 from tir.ir.visit import own_exprs, postorder, stored_buffers, walk
 
-_APPROXIMATE = {Op.RSQRT, Op.EXP, Op.LOG, Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS, Op.POW}
+_APPROXIMATE = {Op.RSQRT, Op.EXP, Op.LOG, Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS, Op.POW, *LIBRARY_MATH}
 
 
 def chance(rng: Random, probability: float) -> bool:

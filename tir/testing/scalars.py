@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 import struct
 from collections.abc import Callable
 from functools import cache
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tir.ir.dtype import DType
-from tir.ir.expr import Op
+from tir.ir.expr import LIBRARY_MATH, Op
 
 Function = Callable[..., Any]
 
@@ -96,6 +97,7 @@ _NARROWED: dict[Op, Function] = {
     Op.SIN: _ieee(math.sin, np.sin),
     Op.COS: _ieee(math.cos, np.cos),
     Op.POW: _ieee(math.pow, np.power),
+    **{op: _ieee(getattr(math, op.value), getattr(np, re.sub("^a", "arc", op.value))) for op in LIBRARY_MATH},
 }
 
 

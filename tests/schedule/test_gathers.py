@@ -1,0 +1,48 @@
+"""Steps around reads whose indices come from data keep the answer, and keep the error for a bad index."""
+
+import numpy as np
+import pytest
+from support.nests import program_text
+
+import tir
+
+GATHER = """
+"B" over i<8: B[i] = {formula}
+"C" over i<4: C[i] = B[I[i]]
+"""
+STEPS = {
+    "compute_at": lambda sch: sch.compute_at("B", sch.get_loops("C")[0]),
+    "in parallel": lambda sch: (sch.compute_at("B", sch.get_loops("C")[0]), sch.parallel(sch.get_loops("C")[0])),
+    "compute_inline": lambda sch: sch.compute_inline("B"),
+    "cache_read": lambda sch: sch.cache_read("C", "B", "local"),
+}
+FORMULAS = {"A[i + 1] * 2.0": lambda a: a[1:9] * 2, 'T.Cast("float32", i)': lambda a: np.arange(8)}
+
+
+def scheduled(formula, step, length=12):
+    sch = tir.Schedule(tir.parse(program_text(f"A({length}) I(4):int32 C(4) | B(8)", GATHER.format(formula=formula))))
+    STEPS[step](sch)
+    return sch
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_the_answer_and_the_check_stay(formula, step):
+    kernel, a = tir.build(scheduled(formula, step)), np.arange(12, dtype="float32") ** 2
+    rows = np.array([7, 0, 3, 3], "int32")
+    np.testing.assert_array_equal(kernel(a, rows), FORMULAS[formula](a)[rows])
+    for bad in (8, -1):
+        with pytest.raises(tir.ArgumentError, match="out of bounds"):
+            kernel(a, np.array([0, 1, bad, 2], "int32"))
+
+
+def test_inlining_adds_no_check_where_the_formula_has_the_same_one():
+    sch = scheduled("A[i] * 2.0", "compute_inline", length=8)
+    assert "assert" not in sch.func.script()
+    with pytest.raises(tir.ArgumentError, match="out of bounds"):
+        tir.build(sch)(np.zeros(8, "float32"), np.array([0, 1, 8, 2], "int32"))
+
+
+def test_a_producer_computes_only_what_is_gathered():
+    arrays = np.zeros(12, "float32"), np.array([7, 0, 3, 3], "int32"), np.zeros(4, "float32")
+    assert tir.interpret(scheduled("A[i] * 2.0", "compute_at"), *arrays).stores["B"] == 4
