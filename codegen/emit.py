@@ -37,6 +37,8 @@ _ALLOWED_WARNINGS = """\
 #pragma GCC diagnostic ignored "-Wuninitialized"
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+/* These would spill a tile's registers, and make slow string moves of short loops. */
+#pragma GCC optimize("no-predictive-commoning", "no-tree-loop-distribute-patterns")
 #endif"""
 
 

@@ -19,9 +19,10 @@ from tir.codegen.passes.lanes import choose_vector_loops
 from tir.codegen.passes.nests import Pass
 from tir.codegen.passes.packing import pack_gathers
 from tir.codegen.passes.partition import separate_borders, separate_partial_tiles
+from tir.codegen.passes.recurrences import carry_values
 from tir.codegen.passes.registers import promote_to_registers
 from tir.codegen.passes.share import share_values
-from tir.codegen.passes.shuffles import use_shuffles
+from tir.codegen.passes.shuffles import split_masked_stores, use_shuffles
 from tir.codegen.passes.siblings import join_parallel_loops, join_siblings
 from tir.codegen.passes.slide import slide_windows
 from tir.codegen.passes.steady import hoist_remainders, peel_warm_up
@@ -57,6 +58,7 @@ LOWERING: list[Pass] = [
     shape_edge_tiles,
     separate_borders,
     jam_rows,  # After the borders are cut off, so that they are not copied.
+    carry_values,  # Also after that, as a first iteration has nothing to read.
     join_parallel_loops,  # After the passes that need perfect nests.
     vectorize,
     load_words,
@@ -64,6 +66,7 @@ LOWERING: list[Pass] = [
     use_shuffles,
     promote_to_registers,  # Needs the constant indices that unrolling gives.
     share_values,
+    split_masked_stores,  # After the tiles are in registers.
     hoist_remainders,  # After the passes that put named indices back in place.
     serialize_small_work,  # Counts the instructions that are left.
 ]

@@ -33,7 +33,7 @@ _OPERATORS = {
     Op.MAX: hl.max,
     Op.NEG: operator.neg,
     Op.LT: operator.lt,
-    Op.ABS: lambda x: hl.cast(hl.Expr(x).type(), hl.abs(x)),
+    Op.ABS: lambda x: hl.cast((x + 0).type(), hl.abs(x)),
     Op.FLOOR: hl.floor,
     Op.LOG: hl.log,
     Op.EXP: hl.exp,

@@ -9,6 +9,7 @@ from tir.codegen.passes.effort import unless_small
 from tir.codegen.passes.nests import loads, nested, perfect_nest, place, usual_extent
 from tir.codegen.passes.packing import Site, with_copies
 from tir.codegen.passes.rebuild import Rebuilder, counter, over
+from tir.codegen.passes.shuffles import tail_length
 from tir.codegen.passes.words import Dot, field_type, fields_of, without_casts, word_of
 from tir.codegen.target import Target
 from tir.ir import build
@@ -187,12 +188,8 @@ def _loaded_whole(word: Expr) -> Expr | None:
 
 def _repeated(mask: Expr, count: int) -> Expr | None:
     """The mask of a tail, with each lane `count` times."""
-    lanes = mask.dtype.lanes
-    numbers = build.ramp(Const(0, INT32), Const(1, INT32), lanes)
-    if not build.is_op(mask, Op.LT) or mask.args[0] is not numbers or not build.is_op(mask.args[1], Op.BROADCAST):
-        return None
-    limit, narrow = mask.args[1].args[0], field_type(count, signed=True)
-    if limit.lo < 0 or limit.hi > lanes:
+    limit, lanes, narrow = tail_length(mask), mask.dtype.lanes, field_type(count, signed=True)
+    if limit is None:
         return None
     fields = build.ramp(Const(0, narrow), Const(1, narrow), lanes * count)
-    return build.lt(fields, build.cast(narrow, build.mul(limit, Const(count, INT32))))
+    return build.lt(fields, build.cast(narrow, build.mul(limit, Const(count, limit.dtype))))

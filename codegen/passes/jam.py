@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from tir.codegen.c.layout import distance, element_count
 from tir.codegen.passes.effort import unless_small
 from tir.codegen.passes.nests import (
     BORDER,
     data_nodes,
+    each_loop,
     has_loop,
     instructions,
     is_independent,
@@ -26,6 +28,7 @@ from tir.ir.index import at_least_zero, linear
 from tir.ir.stmt import Body, For, If, LoopKind, Stmt, Store
 from tir.ir.visit import children, map_bodies, own_exprs, stored_buffers
 
+LONG_ROW = 2048  # Bytes. The prefetcher loses track of a sweep along several rows that share a page.
 _HEIGHTS = (2, 4, 8)
 _WORTH_MORE_ROWS = 0.92  # The cost of a row must fall to this.
 _MOST_COST = 800
@@ -34,19 +37,25 @@ _TASKS_PER_CORE = 8
 
 @unless_small
 def jam_rows(body: Body, target: Target) -> Body:
-    return _jammed(body, target)
+    """The innermost loop that gains is taken, unless its rows are short and the one around it gains too."""
+
+    def jammed(loop: For) -> Body:
+        if is_innermost(loop) or BORDER in loop.annotations:
+            return (loop,)
+        if any(_has_short_rows(inner, target) for inner in loop.body) and (new := _in_strips(loop, target)) != (loop,):
+            return new
+        inside = map_bodies(loop, lambda inner: each_loop(inner, jammed))
+        return _in_strips(loop, target) if inside is loop else (inside,)
+
+    return each_loop(body, jammed)
 
 
-def _jammed(body: Body, target: Target) -> Body:
-    """The innermost loop that gains is taken."""
-    result: list[Stmt] = []
-    for stmt in body:
-        if not has_loop(stmt) or (isinstance(stmt, For) and (is_innermost(stmt) or BORDER in stmt.annotations)):
-            result.append(stmt)
-            continue
-        new = map_bodies(stmt, lambda inner: _jammed(inner, target))
-        result += _in_strips(stmt, target) if new is stmt and isinstance(stmt, For) else (new,)
-    return tuple(result)
+def _has_short_rows(rows: Stmt, target: Target) -> bool:
+    if not isinstance(rows, For) or is_innermost(rows):
+        return False
+    far = [at for at in loads(rows) if element_count(at.buffer).lo * at.dtype.bytes > target.caches[1]]
+    steps = [apart.hi * at.dtype.bytes for at in far if (apart := distance(at, rows.var))]
+    return any(0 < step < LONG_ROW for step in steps)
 
 
 def _in_strips(rows: For, target: Target) -> Body:

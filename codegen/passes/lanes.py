@@ -38,6 +38,7 @@ from tir.ir.visit import (
     free_vars,
     map_bodies,
     own_exprs,
+    stored_buffers,
     substitute_in,
     transform,
 )
@@ -138,10 +139,15 @@ def _vector_cost(stmt: Stmt, var: Var, lanes: int) -> float:
         inner = sum(_vector_cost(child, var, lanes) for child in children(stmt))
         return inner * usual_extent(stmt) if isinstance(stmt, For) else inner
     written = list(map(place, stores(stmt)))
+
+    def price(at: Load) -> int:
+        """A gather of what was just scattered waits for every store."""
+        return 2 if at in written else 4 if at.buffer in stored_buffers(stmt) else 1
+
     moved = [
         at for at in places(stmt) if not is_dot_product(stmt) or distance(at, var) != constant(4 // at.dtype.bytes)
     ]
-    return weight(stmt) + sum(extra_moves(at, var, lanes) * (1 + (at in written)) for at in moved)
+    return weight(stmt) + sum(extra_moves(at, var, lanes) * price(at) for at in moved)
 
 
 def _can_sink(stmt: Stmt, var: Var) -> bool:

@@ -220,6 +220,15 @@ def is_lazy(expr: Expr) -> bool:
     return isinstance(expr, Apply) and expr.op in (Op.IF_THEN_ELSE, Op.AND, Op.OR)
 
 
+def eager_args(expr: Expr) -> tuple[Expr, ...]:
+    return expr.args[:1] if is_lazy(expr) else expr.args
+
+
+def eager_loads(roots: Sequence[Expr]) -> list[Load]:
+    """Those that are sure to be made."""
+    return [e for e in postorder(*roots, enter=lambda e: e.has_load, operands=eager_args) if isinstance(e, Load)]
+
+
 @cached_fact
 def data_types(stmt: Stmt) -> frozenset[DType]:
     own = [e.dtype for e in data_nodes(*own_exprs(stmt)) if e.dtype.kind not in ("index", "bool")]

@@ -233,7 +233,8 @@ def tightened(loop: For) -> Body:
             rest = tightened(replace(loop, body=loop.body[1:]))
             return guarded(at_least_zero(linear(loop.extent) - 1), (guard, *rest))
         return (loop,)
-    if len(loop.body) > 1 or not isinstance(guard, If) or not is_guard(guard):
+    *scratch, guard = loop.body
+    if not isinstance(guard, If) or not is_guard(guard) or not all(isinstance(stmt, Allocate) for stmt in scratch):
         return (loop,)
     outside, inside, limits = [], [], []
     for part in build.conjuncts(guard.condition):
@@ -246,7 +247,7 @@ def tightened(loop: For) -> Body:
             inside.append(part)
     if not outside and not limits:
         return (loop,)
-    loop = replace(loop, body=guarded(build.all_of(inside), guard.body))
+    loop = replace(loop, body=(*scratch, *guarded(build.all_of(inside), guard.body)))
     result: Body = (loop,)
     if limits:
         bounds = narrowed(span(loop.start, loop.extent), loop.var, limits)

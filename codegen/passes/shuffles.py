@@ -12,7 +12,7 @@ from tir.ir import build
 from tir.ir.dtype import INDEX
 from tir.ir.expr import FALSE, ONE, Apply, Const, Expr, Load, Op, Var
 from tir.ir.index import Linear, linear
-from tir.ir.stmt import Body, Let, Stmt, Store
+from tir.ir.stmt import Body, If, Let, Stmt, Store
 from tir.ir.visit import (
     loaded_buffers,
     map_bodies,
@@ -127,19 +127,49 @@ def _is_arithmetic(index: Expr) -> bool:
     return plain and not index.has_load and index.depth < 50
 
 
+def tail_length(mask: Expr) -> Expr | None:
+    """How many of the first lanes are on, if it is the mask of a tail."""
+    if not build.is_op(mask, Op.LT) or not build.is_op(mask.args[1], Op.BROADCAST):
+        return None
+    numbers, limit = mask.args[0], mask.args[1].args[0]
+    counts = numbers is build.ramp(build.const(0, limit.dtype), build.const(1, limit.dtype), mask.dtype.lanes)
+    return limit if counts and limit.dtype.is_integer and limit.lo >= 0 and limit.hi <= mask.dtype.lanes else None
+
+
+def _known_lanes(mask: Expr) -> int:
+    length = tail_length(mask)
+    return length.lo if isinstance(length, Const) else 0
+
+
+@on_loops
+def split_masked_stores(body: Body, target: Target) -> Body:
+    """AVX2's masked store takes dozens of cycles on some processors, so a tail of known length is stored in pieces."""
+
+    def rule(stmt: Stmt) -> Body | None:
+        if not isinstance(stmt, If) or not (count := _known_lanes(stmt.condition)):
+            return None
+        store, *others = stmt.body
+        if others or not isinstance(store, Store) or store.buffer.scope == "register" or _is_irregular(place(store)):
+            return None
+        value, (*outer, last) = Var(store.buffer.name.lower(), store.value.dtype), store.indices
+        result: list[Stmt] = [Let(value, store.value)]
+        for width in [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]:
+            done = count // (2 * width) * (2 * width)
+            at = build.ramp((linear(last.args[0]) + done).expr, ONE, width)
+            result.append(Store(store.buffer, (*outer, at), build.shuffle(value, value, range(done, done + width))))
+        return tuple(result)
+
+    return transform(body, rule) if target.is_x86 and target.vector_bytes == 32 else body
+
+
 def _permuted_tail(masked: Expr) -> Expr | None:
     """For a masked load of a known number of first lanes."""
-    if not build.is_op(masked, Op.IF_THEN_ELSE) or not build.is_op(masked.args[0], Op.LT):
+    if not build.is_op(masked, Op.IF_THEN_ELSE):
         return None
     mask, load, otherwise = masked.args
-    numbers, limit = mask.args
-    counts = build.is_op(numbers, Op.RAMP) and [arg.lo for arg in numbers.args if not arg.args and not arg.vars] == [
-        0,
-        1,
-    ]
-    if not counts or not isinstance(load, Load) or not _is_irregular(load) or not 0 < limit.lo == limit.hi:
+    if not (count := _known_lanes(mask)) or not isinstance(load, Load) or not _is_irregular(load):
         return None
-    value = _permuted(load, min(limit.lo, load.dtype.lanes))
+    value = _permuted(load, count)
     return value and build.select(mask, value, otherwise)
 
 

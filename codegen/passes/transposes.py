@@ -8,6 +8,7 @@ from tir.codegen.c.layout import distance
 from tir.codegen.passes.effort import by_effort
 from tir.codegen.passes.nests import (
     MASKED,
+    accumulated,
     each_loop,
     has_masks,
     is_independent,
@@ -44,7 +45,7 @@ def _in_squares(nest: list[For], target: Target, small: bool) -> Body | None:
     bounds = [bound for loop in nest for bound in own_exprs(loop)]
     if any(bound.has_load or not bound.vars.isdisjoint(loop.var for loop in nest) for bound in bounds):
         return None
-    if any(loop.kind is LoopKind.PARALLEL for loop in nest[1:]) or not is_independent(nest[0]):
+    if any(loop.kind is LoopKind.PARALLEL for loop in nest[1:]) or not _may_tile(nest):
         return None
     lanes = min(lanes_for(nest[-1], target), _LARGEST_SQUARE)
     along, *middle = nest if small else perfect_nest(_with_runs_fused(nest, lanes))
@@ -74,6 +75,17 @@ def _in_squares(nest: list[For], target: Target, small: bool) -> Body | None:
     rows = For(row, height, (For(lane, width, body, LoopKind.VECTORIZED),))
     kind = LoopKind.PARALLEL if along.kind is LoopKind.PARALLEL else LoopKind.SERIAL
     return Rebuilder().body(nested([replace(bands, kind=kind), *middle, pieces], (*before, rows)))
+
+
+def _may_tile(nest: list[For]) -> bool:
+    """The first loop is independent, or else takes the terms of reductions that the others keep apart."""
+    totals = accumulated(nest[0])
+    if not totals:
+        return is_independent(nest[0])
+    own = [at.buffer for at in places(nest[0]) if at.buffer in stored_buffers(nest[0])]
+    known = free_vars(nest[0]).union(loop.var for loop in nest)
+    fixed = all(at.vars <= known for at in places(nest[0]) if at.buffer in totals)
+    return fixed and sorted(map(id, own)) == sorted(map(id, totals)) and all(map(is_independent, nest[1:]))
 
 
 def _at_most(a: Linear, b: Linear) -> Linear:

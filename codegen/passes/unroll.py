@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import prod
 
 from tir.codegen.passes.effort import SMALL_TILE, by_effort
-from tir.codegen.passes.nests import accumulated, has_loop, is_innermost, places, stores, weight
+from tir.codegen.passes.nests import accumulated, has_loop, is_innermost, loads, place, places, stores, weight
 from tir.codegen.passes.rebuild import Rebuilder, joined
 from tir.codegen.target import Target
 from tir.ir.expr import Buffer
@@ -55,6 +55,12 @@ def _unrolled(body: Body, tiles: set[Buffer], accumulating: set[Buffer], target:
     return joined(result)
 
 
+def _shares_loads(loop: For, length: int) -> bool:
+    moving = {load for load in loads(loop) if loop.var in load.vars}
+    later = [Rebuilder({loop.var: (linear(loop.var) + n).expr}) for n in range(1, length)]
+    return any(shifted.expr(load) in moving for shifted in later for load in moving)
+
+
 def _budget(loop: For, length: int, tiles: set[Buffer], accumulating: set[Buffer], target: Target, small: bool) -> int:
     if loop.kind is LoopKind.UNROLLED:
         return _MARKED if is_innermost(loop) else _BESIDE_A_TILE
@@ -64,7 +70,9 @@ def _budget(loop: For, length: int, tiles: set[Buffer], accumulating: set[Buffer
         in_tile = any(store.buffer in accumulating for store in stores(loop)) and not accumulated(loop)
         return _ACCUMULATING if in_tile and length * len(stores(loop)) <= SMALL_TILE else 0
     if accumulated(loop):
-        return _SHORT_REDUCTION if length <= 7 else 0
+        # The compiler keeps what unrolled terms share in registers, and would spill a large tile for that.
+        is_large = 2 * len(set(map(place, stores(loop)))) > target.registers
+        return _SHORT_REDUCTION if length <= 7 and not (is_large and _shares_loads(loop, length)) else 0
     moving = [at for at in places(loop) if loop.var in at.vars and at.buffer in tiles]
     if moving and length * len({(store.buffer, store.indices) for store in stores(loop)}) <= target.registers:
         return _ACCUMULATING if any(at.buffer in accumulating for at in moving) else _BESIDE_A_TILE

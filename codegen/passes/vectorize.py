@@ -9,6 +9,8 @@ from tir.codegen.passes.nests import (
     MASKED,
     data_types,
     each_loop,
+    eager_args,
+    eager_loads,
     has_masks,
     has_math,
     is_innermost,
@@ -177,7 +179,7 @@ class _Widener:
 
     def whole_body(self, body: Body, mask: Expr) -> Body:
         plain = [expr for stmt in body for expr in own_exprs(stmt)]
-        self._needed = dict.fromkeys(_surely_loaded(plain) + [place(s) for s in body if isinstance(s, Store)], mask)
+        self._needed = dict.fromkeys(eager_loads(plain) + [place(s) for s in body if isinstance(s, Store)], mask)
         return self.body(body, mask)
 
     def body(self, body: Body, mask: Expr) -> Body:
@@ -239,7 +241,7 @@ class _Widener:
             known = (node, mask if node.has_load else TRUE) in self._known
             return not known and node.depth > _RECURSION_DEPTH // 2 and not is_lazy(node) and node.dtype is not INDEX
 
-        for node in postorder(*_eager_args(expr), enter=is_new):
+        for node in postorder(*eager_args(expr), enter=is_new):
             self._expr(node, mask)
 
     def _node(self, expr: Expr, mask: Expr) -> Expr:
@@ -330,19 +332,6 @@ class _Widener:
         if build.is_op(a, Op.IF_THEN_ELSE) and a.args[0] is taken and isinstance(expr.args[1], Load):
             return build.select(a.args[0], a.args[1], b, Op.IF_THEN_ELSE)
         return build.select(first, a, b)
-
-
-def _eager_args(expr: Expr) -> tuple[Expr, ...]:
-    return expr.args[:1] if is_lazy(expr) else expr.args
-
-
-def _surely_loaded(roots: list[Expr]) -> list[Load]:
-    seen: dict[Expr, None] = {}
-    while roots:
-        if (expr := roots.pop()).has_load and expr not in seen:
-            seen[expr] = None
-            roots += _eager_args(expr)
-    return [expr for expr in seen if isinstance(expr, Load)]
 
 
 def _narrowed(values: tuple[Expr, ...]) -> tuple[Expr, ...]:

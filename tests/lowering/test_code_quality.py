@@ -244,3 +244,32 @@ def test_an_input_that_is_in_bounds_needs_no_mask():
     value = "T.if_then_else(i % 2 == 0, X[i // 2 * 2 + 1], -X[i // 2 * 2])"
     func = lowered(program({"X": (64,), "Y": (64,)}, {}, stage("Y", (64,), value)))
     assert not gathers(func) and "if_then_else" not in func.script()
+
+
+@pytest.mark.parametrize("shape", [(9, 40), ("h", "w")], ids=str)
+def test_a_recurrence_keeps_its_last_values_in_registers_for_several_rows(shape):
+    sch = tir.Schedule(as_if_large(cases.recursive_filter(*shape)))
+    for sizes in ({"h": 9, "w": 40}, {"h": 4, "w": 1}):
+        sweeps = [
+            loop for loop in inner_loops(lowered(sch, **sizes)) if any("last" in s.buffer.name for s in stores(loop))
+        ]
+        assert not any(
+            load.buffer is store.buffer for k in sweeps for load in loads(k) for store in stores(k) if store.indices[1:]
+        )
+        assert {sum(store.buffer.scope != "register" for store in stores(loop)) for loop in sweeps} == {1, 4}
+
+
+@pytest.mark.parametrize("width", range(9, 16))
+def test_avx2_stores_a_known_tail_without_a_mask(width):
+    func = program({"X": (2, 16), "Y": (2, width)}, {}, stage("Y", (2, width), "X[i, j] + @"))
+    assert not any(isinstance(stmt, If) for stmt in walk(lowered(func, NARROW).root))
+
+
+def test_sums_of_short_rows_are_taken_side_by_side():
+    sch = tir.Schedule(
+        as_if_large(program({"X": (40, 11), "Y": (40,)}, {}, stage("Y", (40, 11), "X[i, j] - @", "SR", "0")))
+    )
+    i, j = sch.get_loops(sch.get_block("Y"))
+    sch.reorder(j, i)
+    sch.vectorize(i)
+    assert not gathers(lowered(sch))

@@ -170,6 +170,12 @@ def scan(h, w):
     return program({"X": (h, w), "Y": (h, w), "Z": (h, w)}, {}, rows, columns)
 
 
+def recursive_filter(h, w):
+    value = "T.if_then_else(1 < j, Y[i, j - 1] - Y[i, j - 2] * 3, 1) + X[i, j]"
+    backwards = stage("Z", (h, w), f"T.if_then_else(0 < j, Z[i, {w} - j], 0) + Y[i, j]", target=f"Z[i, {w} - 1 - j]")
+    return program({"X": (h, w), "Y": (h, w), "Z": (h, w)}, {}, stage("Y", (h, w), value), backwards, dtype="int32")
+
+
 def totals(h, w):
     columns = stage("C", (h, w), "@ + X[i, j]", "RS", "T.float64(2)")
     whole = stage("S", (h, w), "T.min(@, X[i, j] + C[j])", "RR", "T.float64(50)")
@@ -195,7 +201,7 @@ def overwriting(h, w):
 
 PROGRAMS = [matmul, dense, padded_conv, clamped_blur, normalize, resample, transpose, channels, branching]
 PROGRAMS += [interleave, checked_gather, scan, totals, gradients, overwriting, quantized, padded_stride]
-PROGRAMS += [byte_product, byte_rows, byte_conv, planes]
+PROGRAMS += [byte_product, byte_rows, byte_conv, planes, recursive_filter]
 
 
 def arrays_for(func, sizes, seed=0):

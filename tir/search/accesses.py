@@ -34,6 +34,7 @@ class Form(NamedTuple):
     terms: tuple[tuple[int, float], ...]
     spread: int = 0
     loose: tuple[int, ...] = ()
+    held: tuple[tuple[int, int], ...] = ()  # Each axis that is divided, with its divisor.
 
     def step(self, axis: int) -> float:
         return dict(self.terms).get(axis, 0)
@@ -51,8 +52,14 @@ def along(axis: int) -> Form:
     return Form(((axis, 1),))
 
 
-def _form(terms: Mapping[int, float], spread: float, loose: Iterable[int]) -> Form:
-    return Form(tuple(sorted((a, c) for a, c in terms.items() if c)), int(spread), tuple(sorted(set(loose))))
+def _form(terms: Mapping[int, float], spread: float, loose: Iterable[int], held: Mapping[int, int]) -> Form:
+    steps, runs = (tuple(sorted((a, c) for a, c in pairs.items() if c)) for pairs in (terms, held))
+    return Form(steps, int(spread), tuple(sorted(set(loose))), tuple((axis, int(run)) for axis, run in runs if run > 1))
+
+
+def held_for(pattern: Pattern, axis: int) -> int:
+    """For how many steps along an axis the access stays on one element."""
+    return min([1 if axis in f.loose else dict(f.held).get(axis, 1) for f in pattern if f.uses(axis)], default=1)
 
 
 def summary(index: Expr, axes: Mapping[Var, int], extent: int) -> tuple[Form, float]:
@@ -60,26 +67,28 @@ def summary(index: Expr, axes: Mapping[Var, int], extent: int) -> tuple[Form, fl
     terms: dict[int, float] = {}
     loose: list[int] = []
     offset = spread = 0.0
-    pending = [(index, 1.0)]
+    held: dict[int, int] = {}
+    pending = [(index, 1.0, 1)]
     while pending:
-        expr, scale = pending.pop()
+        expr, scale, divisor = pending.pop()
         form = linear(expr)
         offset += form.const * scale
         for atom, c in form.terms.items():
             moving = [arg for arg in atom.args if arg.vars]
             if isinstance(atom, Var) and atom in axes:
                 terms[axes[atom]] = terms.get(axes[atom], 0) + c * scale
+                held[axes[atom]] = min(held.get(axes[atom], divisor), divisor // abs(c))
             elif is_clamp(atom) and len(moving) == 1 and not atom.has_load:
-                pending.append((moving[0], c * scale))
+                pending.append((moving[0], c * scale, divisor))
             elif build.is_op(atom, Op.FLOORDIV) and isinstance(atom.args[1], Const) and atom.args[1].lo > 0:
-                pending.append((atom.args[0], c * scale / atom.args[1].lo))
+                pending.append((atom.args[0], c * scale / atom.args[1].lo, atom.args[1].lo))
             else:
                 ends = (atom.lo * c * scale, atom.hi * c * scale)
                 offset, spread = offset + min(ends), spread + max(ends) - min(ends)
                 loose += [axes[var] for var in atom.vars if var in axes]
     if spread >= extent - 1 > 0:
-        return _form({}, extent - 1, [*loose, *terms]), 0
-    return _form(terms, spread, loose), offset
+        return _form({}, extent - 1, [*loose, *terms], {}), 0
+    return _form(terms, spread, loose, held), offset
 
 
 def is_clamp(expr: Expr) -> bool:
@@ -102,6 +111,7 @@ def composed(inner: Uses, outer: Uses, dim_of: Sequence[int]) -> Uses:
 
 def _through(form: Form, site: Pattern, dim_of: Sequence[int]) -> Form:
     terms: dict[int, float] = {}
+    held: dict[int, int] = {}
     spread: float = form.spread
     loose = [a for axis in form.loose for a in (*site[dim_of[axis]].loose, *dict(site[dim_of[axis]].terms))]
     for axis, scale in form.terms:
@@ -110,7 +120,8 @@ def _through(form: Form, site: Pattern, dim_of: Sequence[int]) -> Form:
         loose += given.loose
         for a, c in given.terms:
             terms[a] = terms.get(a, 0) + c * scale
-    return _form(terms, spread, loose)
+            held[a] = dict(given.held).get(a, 1) * (dict(form.held).get(axis, 1) if c == 1 else 1)
+    return _form(terms, spread, loose, held)
 
 
 def united(a: Uses, b: Uses) -> Uses:
@@ -124,13 +135,15 @@ def axes_in(pattern: Pattern) -> frozenset[int]:
 
 def distinct(pattern: Pattern, offsets: frozenset[Offsets], unrolled: Iterable[tuple[int, int, int]]) -> int:
     """How many different accesses there are once each (axis, copies, step) is unrolled."""
-    if len(offsets) == 1 and all(len(form.terms) < 2 and not form.loose for form in pattern):
+    if len(offsets) == 1 and all(len(form.terms) < 2 and not form.loose and not form.held for form in pattern):
         used = axes_in(pattern)
         return prod([copies for axis, copies, _ in unrolled if axis in used])
     factor = 1
     for axis, copies, step in unrolled:
         if any(axis in form.loose for form in pattern) and not any(form.step(axis) for form in pattern):
             factor *= min(copies, prod([form.spread + 1 for form in pattern if axis in form.loose]))
+        elif (run := held_for(pattern, axis)) > step and len(offsets) == 1:
+            factor *= -(-copies * step // run)
         elif any(move := [form.step(axis) * step for form in pattern]):
             offsets = frozenset(
                 tuple([o + m * n for o, m in zip(offset, move)]) for offset in offsets for n in range(copies)

@@ -12,7 +12,7 @@ from tir.codegen.target import Target
 from tir.search.accesses import Array
 from tir.search.formulas import Formula
 from tir.search.instructions import Tile, Work
-from tir.search.kernels import Kernels, as_lowered, inner_cuts, suits
+from tir.search.kernels import Kernels, as_lowered, inner_cuts, is_register_tile, suits
 from tir.search.pipeline import Cut, Pipeline
 from tir.search.plans import INLINE, SCALAR, Decision, Home, Loop, Nest, Plan, place, shared_loops
 from tir.search.traffic import Footprints
@@ -46,6 +46,7 @@ _LARGEST_GROUP = 20  # Stages in one nest. Beyond that, fusing saves little, and
 _LEAST_THREADED_WORK = 12_000
 _FEW_TASKS_PER_CORE = 8
 _COST_OF_GUARD = 0.04  # Of each loop with a ragged end, as a share of the work.
+_COST_OF_PARTS = 0.05  # Partial results are joined in a sweep of their own.
 _COST_OF_LUMPS = 0.01  # With one task each, no core can take work off one that is held up.
 # A cache neither holds all of its size nor fails at once, so each is tried at two capacities: (level, share).
 _CAPACITIES = ((0, 0.6), (0, 1.1), (1, 0.45), (1, 0.9))
@@ -185,7 +186,8 @@ class Featurizer:
         elif in_registers:
             work = work._replace(stores=0, entries=0, tails=max(work.tails - work.stores / 2, 0))
         size = sum(prod(known[a].shape) * a.item_bytes for a in nest.stage.writes if not a.is_parameter)
-        footprints = Footprints(nest, as_lowered(formula, tile, inner, lasts), known, self._capacities[0])
+        cuts = as_lowered(formula, tile, inner, lasts)
+        footprints = Footprints(nest, cuts, known, self._capacities[0], is_register_tile(nest.stage, tile))
         slid = sum(home.slides for home in known.values())
         self._placed[key] = Placed(nest, tile, inner, work, footprints, size, slid)
         return self._placed[key]
@@ -237,7 +239,7 @@ class Featurizer:
         for count, loop in enumerate(root.loops[:limit], 1):
             if loop.cut.axis in root.stage.serial and not (count == 1 and may_factor):
                 break
-            speedup = _speedup(root.loops[:count], cores)
+            speedup = _speedup(root.loops[:count], cores) * (1 - _COST_OF_PARTS * (loop.cut.axis in stage.serial))
             if speedup > best[1] * 1.01:
                 best = (count, speedup)
             tasks = prod(outer.trips for outer in root.loops[:count])

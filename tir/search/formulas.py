@@ -65,11 +65,6 @@ class Formula:
                 return None
         return outer
 
-    @property
-    def is_light(self) -> bool:
-        """Then lowering copies it for each row of a square, and transposes with shuffles."""
-        return not self.stage.serial and self.nodes < 40
-
     @cached_property
     def guarded(self) -> list[int]:
         """The free axes at whose ends a test or a clamp of an index takes effect."""

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from math import prod
 from typing import NamedTuple
 
-from tir.search.accesses import Array, Offsets, Pattern, axes_in, distinct
+from tir.codegen.passes.jam import LONG_ROW
+from tir.search.accesses import Array, Form, Offsets, Pattern, axes_in, distinct, held_for
 from tir.search.formulas import Formula
 from tir.search.pipeline import Cut, Stage
 from tir.search.plans import SCALAR
@@ -98,8 +99,11 @@ def counted(
     def move(counts: dict[str, float], kind: str, array: Array, pattern: Pattern, offsets: frozenset[Offsets]) -> None:
         count = distinct(pattern, offsets, unrolled)
         counts[kind] += count
-        if vector in axes_in(pattern):
-            counts["streamed_loads"] += count * (kind == "loads" and array.is_parameter and array.bytes > _LARGE)
+        if vector in axes_in(pattern) and held_for(pattern, vector) % tile.lanes:
+            if kind == "loads" and array.is_parameter and array.bytes > _LARGE:
+                is_narrow = array.shape[-1] * array.item_bytes < LONG_ROW
+                crowded = is_narrow and any(form.uses(axis) for axis, _ in tile.rows for form in pattern[-2:-1])
+                counts["streamed_loads"] += count * (1 + (crowded and vector not in stage.serial))
             for name, more in _extras(formula, tile, kind, array, pattern, offsets, lasts.get(array)).items():
                 counts[name] += count * more
         elif vector != SCALAR and kind == "loads":
@@ -119,9 +123,15 @@ def counted(
     sizes = {**dict(tile.rows), vector: tile.width or tile.lanes}
     at_borders = min(sum([2 * sizes.get(axis, 1) / stage.extents[axis] for axis in formula.guarded]), 1)
     each["borders"] = at_borders * (each["guards"] + each["loads"]) * (2 if vector in formula.guarded else 0.5)
-    if terms > 1:  # The unrolled terms' operands compete with the accumulators for registers.
-        each["spills"] = terms * max(tile.height * tile.vectors - registers // 2, 0)
+    if in_registers and terms == 1:  # One operand's vectors are held while the other's pass by.
+        held = min(each["broadcasts"], each["loads"] - each["broadcasts"])
+        each["spills"] = max(tile.height * tile.vectors + held + 1 - registers, 0)
     return Work(*each.values()), Work(*once.values())
+
+
+def _has_long_run(stage: Stage, form: Form) -> bool:
+    """Do a reduction's last terms follow each other in memory, enough of them to fill the side of a square?"""
+    return form.step(stage.serial[-1]) == 1 and stage.extents[stage.serial[-1]] > _LONGEST_SHUFFLED_STRIDE
 
 
 def _extras(
@@ -137,15 +147,25 @@ def _extras(
     vector, lanes, is_store = tile.vector, tile.lanes, kind == "stores"
     dim, *others = [dim for dim, form in enumerate(pattern) if form.uses(vector)]
     last = dim if last is None else last
-    form, one_by_one = pattern[last], {"gathers": lanes * (1.0 + is_store)}
+    form, one_by_one = pattern[last], {"gathers": lanes * (1.0 + 3 * is_store)}
     if others or (vector in pattern[dim].loose and pattern[dim].spread > _LONGEST_SHUFFLED_STRIDE):
         return one_by_one
     if (word := formula.stage.word) and not is_store and vector != word.axis and dim == last and array.is_parameter:
         return {"shuffles": 2 * word.size, kind: word.size - 1}  # Each field is widened and shifted into place.
+    if dim != last and formula.stage.extents[vector] < lanes // 2:
+        return one_by_one
     if dim != last:
         if dim == last - 1 and (stride := array.shape[last]) <= _LONGEST_SHUFFLED_STRIDE:
-            return {"shuffles": (stride - 1) * (4 if is_store else 2), kind: stride - 1}
-        return {"shuffles": lanes.bit_length()} if form.terms and formula.is_light and not is_store else one_by_one
+            if not is_store:
+                return {"shuffles": stride - 1, kind: stride - 1}
+            return {"shuffles": stride - 1} if tile.rows or not formula.stage.serial else one_by_one
+        stage = formula.stage
+        in_squares = stage.reorderable and tile.rows if is_store else not stage.serial or _has_long_run(stage, form)
+        return (
+            {"shuffles": lanes.bit_length() + lanes // 5, "loads": 1, "stores": 1}
+            if form.terms and in_squares
+            else one_by_one
+        )
     step = form.step(vector)
     if abs(step) > _LONGEST_SHUFFLED_STRIDE:
         return one_by_one

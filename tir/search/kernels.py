@@ -14,6 +14,7 @@ from tir.search.pipeline import Cut, Stage
 from tir.search.plans import SCALAR, Nest
 
 _IN_FLIGHT = 8  # The updates that must be independent to keep two units with a latency of four cycles busy.
+_SLACK = 2  # With just so many in a tile, every late load holds the units up.
 _UNROLLED_TERMS = 7
 _LARGEST_JAM = 800
 
@@ -28,7 +29,9 @@ def inner_cuts(stage: Stage, tile: Tile, extents: Extents, columns_first: bool) 
     terms = [cut for cut in others if cut.axis in stage.serial]
     outer, rows = [cut for cut in others if cut not in terms], [Cut(axis, 1) for axis in heights]
     if not stage.serial or vector in stage.serial:
-        return [*outer, *terms, *[Cut(vector, tile.width)] * bool(tile.factored), Cut(vector, 1), *rows]
+        if tile.factored:
+            return [*outer, *rows, *terms, Cut(vector, tile.width), Cut(vector, 1)]
+        return [*outer, *terms, Cut(vector, 1), *rows]
     if tile.beside is not None:
         return [*[cut for cut in outer if cut.axis != tile.beside], *terms, Cut(tile.beside, 1), Cut(vector, 1)]
     columns = [Cut(vector, tile.width)] * (0 < tile.width < extents[vector])
@@ -61,7 +64,7 @@ def as_lowered(formula: Formula, tile: Tile, cuts: list[Cut], lasts: Mapping[Arr
     if formula.stage.serial or tile.vector == SCALAR:
         return cuts
     heights = dict(tile.rows)
-    for array, pattern, _, _ in formula.loads if formula.is_light else ():
+    for array, pattern, _, _ in formula.loads:
         last = lasts[array]
         if pattern and last is not None and not pattern[last].uses(tile.vector):
             across = any(form.uses(tile.vector) for form in pattern)
@@ -76,7 +79,7 @@ def _heights(extent: int, most: int) -> set[int]:
     return {largest, -(-extent // -(-extent // largest)), exact}
 
 
-def _is_register_tile(stage: Stage, tile: Tile) -> bool:
+def is_register_tile(stage: Stage, tile: Tile) -> bool:
     return bool(stage.serial) and tile.vector not in stage.serial and tile.vectors > 0
 
 
@@ -153,7 +156,7 @@ class Kernels:
         yield from (single._replace(vectors=n) for n in sorted(_heights(across, max(room // 2 + 1, 1))))
         for vectors in range(1, min(across, registers // 8 + 2) + 1):
             for axis in (
-                row_axes[-3:] if (most := min((room - 1) // vectors - 1, (room + 1) * 3 // 4 // vectors)) > 1 else ()
+                row_axes[:-4:-1] if (most := min((room - 1) // vectors - 1, (room + 1) * 3 // 4 // vectors)) > 1 else ()
             ):
                 heights = sorted((_heights(extents[axis], most) | _heights(extents[axis], max(most // 2, 2))) - {1})
                 yield from (single._replace(vectors=vectors, rows=(Cut(axis, rows),)) for rows in heights)
@@ -165,7 +168,10 @@ class Kernels:
             widths = [n for n in range(4 * lanes, lanes // 2 - 1, -1) if n > 1 and length % n == 0]
             if widths and len(stage.writes) <= 2:
                 width = max(widths, key=lambda n: n / (-(-n // lanes) + 0.5))
-                yield single._replace(vectors=-(-width // lanes), factored=width)
+                single = single._replace(vectors=-(-width // lanes), factored=width)
+                # With a vector's worth of rows, their partial results are joined side by side.
+                yield from (single._replace(rows=(Cut(a, lanes),)) for a in row_axes[-1:] if extents[a] >= lanes)
+                yield single
             return
         yield single
         if not row_axes or len(stage.reads) < 2 or _in_words(stage, extents)[single.vector] <= lanes:
@@ -187,22 +193,24 @@ class Kernels:
             return Work(*[n * points for n in step])._replace(stalls=stalls * points, entries=entries)
         length = (
             extents[vector]
-            if tile.factored or _is_register_tile(stage, tile)
+            if tile.factored or is_register_tile(stage, tile)
             else self.run_length(formula, extents, vector)
         )
         across, joins = -(-length // tile.lanes), 0.0
         sweeps = prod(extents) / length * prod([_pieces(extents[a], n) / extents[a] for a, n in tile.rows])
         terms = prod([extents[axis] for axis in stage.serial])
-        if _is_register_tile(stage, tile):
+        if is_register_tile(stage, tile):
             last = extents[stage.serial[-1]]
-            unrolled = last if last <= _UNROLLED_TERMS and tile.height * tile.vectors * last <= 80 else 1
+            unrolled = last if self._is_unrolled(formula, tile, last, lasts) else 1
             step, once = self._step(formula, tile, unrolled, lasts)
             entries = sweeps / terms * _pieces(across, tile.vectors)
             steps = entries * terms / unrolled
             # The processor overlaps short reductions with each other.
-            stalls = max(_IN_FLIGHT * unrolled - step.operations, 0) * min(terms / 32, 1) * steps
+            stalls = (
+                max((_IN_FLIGHT + _SLACK * (terms >= 32)) * unrolled - step.operations, 0) * min(terms / 32, 1) * steps
+            )
             # A tile's accumulators are set and stored while nothing else runs.
-            tails = entries * (once.stores / 2 + (terms / last if terms > last else 0))
+            tails = entries * (once.stores / 2 + (terms / last / 8 if terms > last else 0))
         else:
             step, once = self._step(formula, tile, 1, lasts)
             entries, steps, stalls = sweeps, sweeps * (length / tile.factored if tile.factored else across), 0
@@ -212,9 +220,17 @@ class Kernels:
                     max(_IN_FLIGHT / (1 if tile.factored or tile.rows else min(across, 4)) - step.operations, 0) * steps
                 )
                 joins = prod(extents) / terms
-                joins *= 1 if stage.is_plain_reduction else tile.width / 2
+                joins *= 1 if stage.is_plain_reduction else tile.width / 2 / min(tile.height, 4)
         total = Work(*[a * steps + b * entries for a, b in zip(step, once)])
         return total._replace(stalls=stalls, entries=entries, tails=tails, joins=joins)
+
+    def _is_unrolled(self, formula: Formula, tile: Tile, terms: int, lasts: Mapping[Array, int | None]) -> bool:
+        """As lowering does: a few terms are, unless what they share would crowd a large tile out of the registers."""
+        size = tile.height * tile.vectors
+        if terms > _UNROLLED_TERMS or size * terms > 80:
+            return False
+        one, together = (self._step(formula, tile, count, lasts)[0] for count in (1, terms))
+        return 2 * size <= self.target.registers or together.loads >= terms * one.loads
 
     def _step(self, formula: Formula, tile: Tile, terms: int, lasts: Mapping[Array, int | None]) -> tuple[Work, Work]:
         """What each iteration of the innermost loop runs, and what runs once around it."""

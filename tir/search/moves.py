@@ -14,7 +14,7 @@ from tir.search.plans import INLINE, ROOT, SCALAR, Decision, Nest, Plan, hosting
 _ROW_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
 _VECTOR_COUNTS = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256, 1024)
 _MOST_CUTS = 6
-_OTHER_TILES = 4
+_FIRST_TILES, _OTHER_TILES = 2, 6  # Tiles are ranked without a thought for the caches, so a few are tried.
 
 
 class Moves:
@@ -33,7 +33,9 @@ class Moves:
                 return
         consumers = self._consumers(layout, number)
         for vector in self._vectors(formula, consumers):
-            yield from ((*plan, Decision(ROOT, cuts, vector)) for cuts in self._for_threads(formula, vector))
+            for rank in range(_FIRST_TILES if formula.stage.serial else 1):
+                for cuts in self._for_threads(formula, vector, rank):
+                    yield (*plan, Decision(ROOT, cuts, vector, rank))
             if not consumers:
                 continue
             depths = range(1, len(hosting_loops(formula.stage, consumers)) + 1)
@@ -104,14 +106,14 @@ class Moves:
         found = list(dict.fromkeys(first + long))[:3] or sorted(axes, key=lambda axis: -stage.extents[axis])[:1]
         return found + [SCALAR] * (not found or bool(stage.serial and not stage.reorderable))
 
-    def _for_threads(self, formula: Formula, vector: int) -> Iterator[tuple[Cut, ...]]:
+    def _for_threads(self, formula: Formula, vector: int, rank: int = 0) -> Iterator[tuple[Cut, ...]]:
         """A few tilings that give each core its share of a stage alone."""
         stage = formula.stage
         yield ()
         if self._cores == 1:
             return
         units = {}
-        for tile in self._featurizer.kernels.tiles(formula, stage.extents, vector)[:1]:
+        for tile in self._featurizer.kernels.tiles(formula, stage.extents, vector)[: rank + 1][-1:]:
             units = {**dict(tile.rows), vector: stage.serial and tile.width or 4 * tile.lanes}
         free = [axis for axis in stage.loop_axes if axis not in stage.serial and stage.extents[axis] > 1]
         cuts = [Cut(axis, units.get(axis, 1)) for axis in free]

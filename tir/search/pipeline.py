@@ -176,7 +176,7 @@ class Pipeline:
         if not stage.serial or not stage.dim_of or len(uses) != 1 or len(buffer.dims) < 2:
             return False
         (pattern,) = uses
-        unused = [stage.extents[axis] for axis in stage.free if not any(form.uses(axis) for form in pattern)]
+        unused = [stage.extents[axis] for axis in stage.free if not any(form.step(axis) for form in pattern)]
         if not stage.reorderable and pattern[-1].uses(stage.serial[-1]):  # Only a transposed copy gives it vectors.
             return True
         varies = any(form.uses(axis) for form in pattern for axis in stage.free)

@@ -112,7 +112,7 @@ class Steps:
             if (wanted := list(dict.fromkeys(loops))) != current:
                 sch.reorder(*wanted)
             if tile.factored:
-                tiled = len(loops) - len(stage.serial) - 1
+                tiled = len(loops) - len(tile.rows) - len(stage.serial) - 1
                 around = [*[self._loops[loop] for loop in nest.loops[: nest.depth]], *loops[:tiled]]
                 with suppress(ScheduleError), sch.all_or_nothing():  # Lowering then makes what partial sums it can.
                     self._factor(loops[-1], around)
@@ -139,7 +139,7 @@ class Steps:
             sch.compute_at(partial, around[-1], preserve_unit_loops=True)
         loops = sch.get_loops(partial)[-len(sch.get(partial).axes) if around else 0 :]
         lane = next(loop for loop in loops if sch.get(loop).var in sch.get(partial).axes[0].binding.vars)
-        sch.reorder(*sorted(loops, key=lambda loop: (loop is lane, loop_type(sch.get(loop)) is AxisKind.SPATIAL)))
+        sch.reorder(*sorted(loops, key=lambda loop: (loop is lane, loop_type(sch.get(loop)) is not AxisKind.SPATIAL)))
         self._vector_loops.append(lane)
 
     def _split(self, by_axis: dict[int, LoopRef], cuts: list[Cut]) -> tuple[list[LoopRef], list[LoopRef]]:

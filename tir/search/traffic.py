@@ -51,7 +51,10 @@ def _footprint(reach: Reach, home: Home, extents: Extents) -> Footprint:
 class Footprints:
     """For each level of a stage's loops, from the whole program inwards, what one iteration touches."""
 
-    def __init__(self, nest: Nest, inner: Sequence[Cut], homes: Mapping[Array, Home], smallest: float) -> None:
+    def __init__(
+        self, nest: Nest, inner: Sequence[Cut], homes: Mapping[Array, Home], smallest: float, in_registers: bool
+    ) -> None:
+        """With `in_registers`, the results stay out of the caches while their terms are added."""
         self._homes, self.shared = homes, len(nest.loops)
         self._stores = len(nest.formula.stores)
         self._reaches = [reach for reach in (*nest.formula.stores, *nest.formula.loads) if reach.array in homes]
@@ -63,13 +66,17 @@ class Footprints:
         self._levels = [self._level(box) for box in (*nest.extents[:-1], extents)]
         self.spaces = [self._spaces(level) for level in self._levels]
         self._totals = [sum(spaces.values()) for spaces in self.spaces]
+        self._stored = len(self._levels) + len(inner)  # The number of levels at which the results are in memory.
         for axis, size in inner:
+            if in_registers and axis in nest.stage.serial:
+                self._stored = min(self._stored, len(self._levels))
             if self._totals[-1] > smallest and size < extents[axis]:
                 runs *= extents[axis] / size
                 extents = (*extents[:axis], size, *extents[axis + 1 :])
                 self._runs.append(runs)
                 self._levels.append(self._level(extents))
-                self._totals.append(sum([footprint.space for footprint in self._levels[-1]]))
+                held = self._levels[-1][self._stores if len(self._levels) > self._stored else 0 :]
+                self._totals.append(sum([footprint.space for footprint in held]))
 
     def _level(self, extents: Extents) -> list[Footprint]:
         return [_footprint(reach, self._homes[reach.array], extents) for reach in self._reaches]
@@ -92,6 +99,7 @@ class Footprints:
             home, is_store = self._homes[reach.array], number < self._stores
             # A temporary is read soon after it is written, before the loop's other stages push it out.
             level = max(alone, crowded) if is_store or home.depth < self.shared else alone
+            level = min(level, self._stored) if is_store else level
             if home.depth >= level or reach.array in paid:
                 continue
             footprint, count = self._levels[level - 1][number], self._runs[level - 1]
