@@ -84,7 +84,9 @@ def _regions_to_copy(
     level = len(_blocks_around(site)) + 1
     if made:
         yield made
-    elif own and all(any(block.predicate is not TRUE for block in read.context.blocks[level:]) for read in own):
+    elif len({read.guards for read in own}) == 1 and any(
+        b.predicate is not TRUE for b in own[0].context.blocks[level:]
+    ):
         yield own
     yield made + near if made or site.scope.ancestors else []
 

@@ -7,10 +7,12 @@ from dataclasses import replace
 from tir.analysis.accesses import accesses
 from tir.analysis.bounds import holds
 from tir.analysis.dependences import stays_before
+from tir.analysis.inverse import Inverse
+from tir.analysis.regions import span
 from tir.ir import build
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import TRUE, Expr, Var
-from tir.ir.index import simplify
+from tir.ir.index import linear, simplify
 from tir.ir.stmt import AxisKind, Block, BlockId, For, Func, If, Stmt, loop_var
 from tir.ir.visit import clone, free_vars, loaded_buffers, read_buffers, stored_buffers, substitute, write_buffers
 from tir.schedule.edits import nest
@@ -53,7 +55,7 @@ def hoisted_init(site: Site[Block], top: Site[For], action: str) -> tuple[Stmt, 
 
 
 def _init_nest(site: Site[Block], top: Site[For], action: str) -> tuple[Stmt, BlockId]:
-    """Copies of the loops that the spatial axes use, around the init. The other loops stand at their start."""
+    """Copies of the loops that the spatial axes use, around the init. The others stand where the init runs."""
     block = site.node
     between = site.ancestors[len(top.ancestors) :]
     reduce_axes = block.axes_of(AxisKind.REDUCE)
@@ -62,6 +64,8 @@ def _init_nest(site: Site[Block], top: Site[For], action: str) -> tuple[Stmt, Bl
     runs = site.context.in_block(block).in_init_of(block).guards
     used = frozenset[Var]().union(*[axis.binding.vars for axis in spatial], *map(free_vars, block.init))
     values: dict[Var, Expr] = {axis.var: axis.start for axis in reduce_axes}
+    idle = [stmt.var for stmt in between if isinstance(stmt, For) and stmt.var not in used]
+    firsts = Inverse([linear(a.binding) for a in reduce_axes], [linear(a.start) for a in reduce_axes], idle).guess()
     loops, conditions = [], []
     for stmt, child in zip(between, (*between[1:], block)):
         if isinstance(stmt, If):
@@ -74,10 +78,11 @@ def _init_nest(site: Site[Block], top: Site[For], action: str) -> tuple[Stmt, Bl
             elif holds(build.eq(stmt.var, stmt.start), runs):
                 values[stmt.var] = start
                 conditions.append(build.lt(0, extent))
+            elif free_vars(top.node) >= firsts[stmt.var].vars and holds(build.eq(stmt.var, firsts[stmt.var]), runs):
+                values[stmt.var] = firsts[stmt.var]
+                conditions += span(start, extent).conditions(linear(firsts[stmt.var]))
             else:
-                raise ScheduleError(
-                    f"cannot {action}: the init runs in more than the first iteration of {stmt.var.name}"
-                )
+                raise ScheduleError(f"cannot {action}: the init runs in more than one iteration of {stmt.var.name}")
     predicate = simplify(substitute(build.all_of([*conditions, block.predicate, *first]), values))
     init = Block(f"{block.name}_init", spatial, block.init, allocs=block.allocs, annotations=block.annotations)
     (copy,) = clone((init,), values)

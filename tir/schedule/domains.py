@@ -161,4 +161,6 @@ def _trimmed(wanted: Interval, whole: Interval, given: Sequence[Expr]) -> Interv
     ):
         return whole
     common = wanted.meet(whole)
-    return wanted if common.lo.terms or common.hi.terms else common
+    if common.lo.terms or common.hi.terms:
+        return wanted
+    return common if common.extent.const > 0 else whole
