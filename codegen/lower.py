@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from tir.analysis.verifier import verify_program
@@ -10,7 +11,7 @@ from tir.codegen.passes.checks import insert_checks
 from tir.codegen.passes.coalesce import coalesce_loops
 from tir.codegen.passes.compact import compact_buffers
 from tir.codegen.passes.dots import group_products, load_words
-from tir.codegen.passes.effort import choose_effort
+from tir.codegen.passes.effort import SMALL_CODE, choose_effort, gets_small_code, runs_slowly
 from tir.codegen.passes.erase import erase_blocks
 from tir.codegen.passes.inits import hoist_inits
 from tir.codegen.passes.invariants import hoist_stages
@@ -108,6 +109,16 @@ def lower(
     verify_program(getattr(program, "original", func))
     verify_program(func)
     target = target or Target.host()
+    if passes is None and gets_small_code(func):
+        lowered = _run(steps, func, target, None)
+        if runs_slowly(lowered, func, target):
+            func = replace(func, attrs={**func.attrs, SMALL_CODE: 0})
+        elif not dump:
+            return lowered
+    return _run(steps, func, target, dump)
+
+
+def _run(steps: Sequence[Pass], func: Func, target: Target, dump: Callable[[str, Func], None] | None) -> Func:
     for step in steps:
         func = step(func, target)
         if dump:

@@ -9,7 +9,16 @@ from math import prod
 from tir.analysis.bounds import holds, upper_bound
 from tir.analysis.inverse import determined
 from tir.codegen.passes.effort import unless_small
-from tir.codegen.passes.nests import extra_moves, has_loop, is_innermost, is_lazy, lanes_for, nested, usual_extent
+from tir.codegen.passes.nests import (
+    accumulated,
+    extra_moves,
+    has_loop,
+    is_innermost,
+    is_lazy,
+    lanes_for,
+    nested,
+    usual_extent,
+)
 from tir.codegen.passes.rebuild import Rebuilder, with_replaced
 from tir.codegen.target import Target
 from tir.ir import build
@@ -104,7 +113,12 @@ class Site:
     def _repays(self, value: Expr, depth: int, modest: bool) -> bool:
         top, inside = self.loops[depth], self.loops[depth:]
         moving, sources = self._moving(value, depth), loads_in(value)
-        if (top in moving and depth + 1 < len(self.fronts)) or self.reuse(value, depth) < _LEAST_REUSE:
+        size = prod(loop.extent.hi for loop in moving) * value.dtype.bytes
+        # Outside a short reduction a copy serves no more often, but leaves the tile's nest whole.
+        is_early = top in moving and depth + 1 < len(self.fronts)
+        if is_early and not (accumulated(top) and size <= self.target.caches[0] // 2):
+            return False
+        if self.reuse(value, depth) < _LEAST_REUSE:
             return False
         if any(load.buffer in stored_buffers(top) or load.buffer in allocated_buffers(top) for load in sources):
             return False
@@ -113,7 +127,7 @@ class Site:
             return False
         if modest and any(loop.kind is LoopKind.PARALLEL for loop in inside):
             return False
-        if prod(loop.extent.hi for loop in moving) * value.dtype.bytes > self.target.caches[1] // 2:
+        if size > self.target.caches[1] // 2:
             # Then it must be no larger than its source, and its size must be known when the kernel is called.
             if modest or not all(self._dim(loop).vars <= self.sizes for loop in moving):
                 return False

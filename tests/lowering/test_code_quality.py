@@ -1,5 +1,7 @@
 """What makes the code fast can be seen in the lowered program, without timing it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support import lowering_cases as cases
@@ -273,3 +275,11 @@ def test_sums_of_short_rows_are_taken_side_by_side():
     sch.reorder(j, i)
     sch.vectorize(i)
     assert not gathers(lowered(sch))
+
+
+def test_small_code_that_would_be_slow_gets_the_full_effort():
+    def is_small(side, **attrs):
+        func = program({"X": (side, side), "Y": (side, side)}, {}, stage("Y", (side, side), "X[j, i]"))
+        return tir.lower(replace(func, attrs=attrs), WIDE).attrs.get("small_code")
+
+    assert is_small(32) and not is_small(400) and is_small(400, small_code=1)
