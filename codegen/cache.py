@@ -75,8 +75,14 @@ class Cache:
     @contextmanager
     def workshop(self) -> Iterator[Path]:
         """A folder to build in, from which `add` takes a library."""
-        with self._reporting(), tempfile.TemporaryDirectory(dir=self.folder, ignore_cleanup_errors=True) as folder:
-            yield Path(folder)
+        name = _workshop_prefix(os.getpid())
+        with self._reporting(), tempfile.TemporaryDirectory("", name, self.folder, ignore_cleanup_errors=True) as made:
+            yield Path(made)
+
+    def clear_up_after(self, pid: int) -> None:
+        """Removes the workshops of a process that was stopped in the middle of a build."""
+        for folder in self.folder.glob(f"{_workshop_prefix(pid)}*"):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def add(self, key: str, library: Path, notes: dict[str, Any]) -> None:
         encoded = json.dumps(notes).encode()
@@ -102,6 +108,11 @@ class Cache:
             yield
         except OSError as error:
             raise BuildError(f"cannot use the kernel cache ({error}): set TIR_CACHE_DIR to a folder of yours") from None
+
+
+def _workshop_prefix(pid: int) -> str:
+    machine = hashlib.sha256(os.fsencode(os.uname().nodename)).hexdigest()[:8]  # Several may share a cache.
+    return f"tmp-{machine}-{pid}-"
 
 
 def _checksum(key: str, content: bytes) -> bytes:

@@ -17,7 +17,7 @@ from tir.ir.dtype import INT32
 from tir.ir.expr import ONE, ZERO, Const, Expr, Load, Op, Var
 from tir.ir.index import linear
 from tir.ir.stmt import Body, For, LoopKind, Stmt, Store
-from tir.ir.visit import loads_in, map_bodies, map_own_exprs, own_exprs, rewrite
+from tir.ir.visit import loads_in, map_own_exprs, own_exprs, rewrite, transform
 
 # Flipping them makes signed bytes unsigned, and unsigned ones signed. Either way it adds the value of these bytes.
 _TOP_BITS = word_of([Const(128, INT32)] * 4)
@@ -153,13 +153,10 @@ def _in_words(store: Store, nest: list[For], operands: list[_Operand], count: in
 def load_words(body: Body, target: Target) -> Body:
     """A word whose fields are neighbours in memory is one load."""
 
-    def visit(stmt: Stmt) -> Stmt:
-        if not any(load.dtype.bytes < 4 for load in loads(stmt)):
-            return stmt
-        stmt = map_own_exprs(stmt, lambda expr: rewrite(expr, _loaded_whole, lambda node: node.has_load))
-        return map_bodies(stmt, lambda inner: tuple(map(visit, inner)))
+    def rule(stmt: Stmt) -> Stmt:
+        return map_own_exprs(stmt, lambda expr: rewrite(expr, _loaded_whole, lambda node: node.has_load))
 
-    return tuple(map(visit, body))
+    return transform(body, rule, lambda stmt: any(load.dtype.bytes < 4 for load in loads(stmt)))
 
 
 def _loaded_whole(word: Expr) -> Expr | None:

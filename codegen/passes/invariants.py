@@ -10,24 +10,16 @@ from tir.codegen.target import Target
 from tir.ir.expr import Buffer
 from tir.ir.index import at_least_zero, linear
 from tir.ir.stmt import Allocate, Body, Check, For, Let, LoopKind, Stmt
-from tir.ir.visit import allocated_buffers, free_vars, loaded_buffers, map_bodies, stored_buffers, walk
+from tir.ir.visit import allocated_buffers, free_vars, loaded_buffers, stored_buffers, transform, walk
 
 
 @on_loops
 def hoist_stages(body: Body, target: Target) -> Body:
-    return _hoisted(body)
+    def rule(stmt: Stmt) -> Body | None:
+        # Each thread has a copy in its own cache, and none waits while one makes it.
+        return _out_of(stmt) if isinstance(stmt, For) and stmt.kind is not LoopKind.PARALLEL else None
 
-
-def _hoisted(body: Body) -> Body:
-    result: list[Stmt] = []
-    for stmt in body:
-        if has_loop(stmt) and allocated_buffers(stmt):
-            stmt = map_bodies(stmt, _hoisted)
-            # Each thread has a copy in its own cache, and none waits while one makes it.
-            result += _out_of(stmt) if isinstance(stmt, For) and stmt.kind is not LoopKind.PARALLEL else (stmt,)
-        else:
-            result.append(stmt)
-    return tuple(result)
+    return transform(body, rule, lambda stmt: has_loop(stmt) and allocated_buffers(stmt))
 
 
 def _out_of(loop: For) -> Body:

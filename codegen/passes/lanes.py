@@ -26,6 +26,7 @@ from tir.codegen.passes.nests import (
 )
 from tir.codegen.passes.partial_sums import has_partial_sums, share_partial_sums, with_partial_sums
 from tir.codegen.passes.rebuild import Rebuilder, holding, relocated, strip_mined
+from tir.codegen.passes.words import without_casts
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import INDEX, INT64
@@ -95,7 +96,11 @@ def _best_for_loop(loop: For, target: Target, small: bool) -> _Choice:
     reduces = bool(accumulated(loop)) and not marked
     tile = prod(map(usual_extent, perfect_nest(loop)[1:]))
     has_tile = reduces and not small and not inner.marked and 1 < tile < target.registers
-    if (inner.settled and (inner.marked or not marked) and not has_tile) or not _has_vector_form(loop):
+    if (
+        (inner.settled and (inner.marked or not marked) and not has_tile)
+        or not _has_vector_form(loop)
+        or _is_lookup(loop)
+    ):
         return fallback
     lanes = lanes_for(loop, target)
     used = min(lanes, extent)
@@ -118,6 +123,14 @@ def _best_for_loop(loop: For, target: Target, small: bool) -> _Choice:
         new = _vector_nest(loop, lanes)
         return fallback if new is None else _Choice(new, cost, settled or (marked and used * 2 >= lanes), marked)
     return fallback
+
+
+def _is_lookup(loop: For) -> bool:
+    """Does it only copy from a table? Moving lanes in and out of vectors then takes longer than plain loads do."""
+    store, *others = perfect_nest(loop)[-1].body
+    if others or not isinstance(store, Store) or not isinstance(table := without_casts(store.value), Load):
+        return False
+    return any(isinstance(at := without_casts(index), Load) and loop.var in at.vars for index in table.indices)
 
 
 @cached_fact

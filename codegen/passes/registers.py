@@ -9,6 +9,7 @@ from itertools import combinations, groupby
 
 from tir.codegen.passes.effort import by_effort
 from tir.codegen.passes.nests import accumulated, has_loop, is_lazy, place, places, stores
+from tir.codegen.passes.threads import starts_threads
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import INDEX
@@ -73,7 +74,7 @@ def _uses(stmt: Stmt, buffer: Buffer) -> bool:
 def _with_registers(body: Body, buffer: Buffer, target: Target, small: bool) -> Body:
     users = [number for number, stmt in enumerate(body) if _uses(stmt, buffer)]
     allocation = next((stmt for stmt in body if isinstance(stmt, Allocate) and stmt.buffer is buffer), None)
-    if allocation and not any(_starts_threads(body[number]) for number in users):
+    if allocation and not any(starts_threads(body[number]) for number in users):
         whole = body[users[0] : users[-1] + 1] if users else ()
         slots = _slots(whole, buffer, target)
         # A register that is not written whole must be cleared first, and may be larger than the temporary.
@@ -98,23 +99,19 @@ def _promoted_runs(body: Body, buffer: Buffer, target: Target) -> Body:
     return tuple(result)
 
 
-def _starts_threads(stmt: Stmt) -> bool:
-    return (isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL) or any(map(_starts_threads, children(stmt)))
-
-
 def _stretches(body: Body, buffer: Buffer, users: list[int], target: Target) -> Iterator[tuple[int, int]]:
     """Each loop that accumulates in `buffer`, with the neighbours that use only the same elements."""
     last = -1
     for position, number in enumerate(users):
         loop = body[number]
-        if number <= last or not isinstance(loop, For) or buffer not in accumulated(loop) or _starts_threads(loop):
+        if number <= last or not isinstance(loop, For) or buffer not in accumulated(loop) or starts_threads(loop):
             continue
         if (slots := _slots((loop,), buffer, target)) is None:
             continue
 
         def joins(other: int, slots: dict[Load, _Slot] = slots) -> bool:
             stmt = body[other]
-            found = None if _starts_threads(stmt) else _slots((stmt,), buffer, target)
+            found = None if starts_threads(stmt) else _slots((stmt,), buffer, target)
             return other > last and found is not None and found.keys() <= slots.keys()  # noqa: B023
 
         low = high = position

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tir.codegen.passes.nests import BORDER, has_loop, on_loops, places, usual_extent
+from tir.codegen.passes.nests import BORDER, each_loop, has_loop, on_loops, places, usual_extent
 from tir.codegen.passes.rebuild import over
 from tir.codegen.target import Target
 from tir.ir import build
@@ -19,19 +19,14 @@ from tir.ir.visit import free_vars, map_bodies, map_exprs, postorder, rewrite, w
 def peel_warm_up(body: Body, target: Target) -> Body:
     """Gives the iterations before 0 a loop of their own, where the others would feel their tests."""
 
-    def statement(stmt: Stmt) -> Body:
-        if not has_loop(stmt):
-            return (stmt,)
-        if isinstance(stmt, For) and _has_warm_up(stmt) and (_is_tight(stmt, target) or _is_ragged(stmt)):
-            start, end = linear(stmt.start), linear(stmt.end)
-            early = over(replace(stmt, annotations={**stmt.annotations, BORDER: 1}), start, -start)
-            return visit(early + over(stmt, constant(0), end))
-        return (map_bodies(stmt, visit),)
+    def peeled(loop: For) -> Body | None:
+        if not _has_warm_up(loop) or not (_is_tight(loop, target) or _is_ragged(loop)):
+            return None
+        start, end = linear(loop.start), linear(loop.end)
+        early = over(replace(loop, annotations={**loop.annotations, BORDER: 1}), start, -start)
+        return each_loop(early + over(loop, constant(0), end), peeled)
 
-    def visit(body: Body) -> Body:
-        return tuple(new for stmt in body for new in statement(stmt))
-
-    return visit(body)
+    return each_loop(body, peeled)
 
 
 def _has_warm_up(loop: For) -> bool:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TypeGuard
 
 from tir.analysis.bounds import upper_bound
 from tir.codegen.passes.effort import work
-from tir.codegen.passes.nests import on_loops, weight
+from tir.codegen.passes.nests import each_loop, on_loops, weight
 from tir.codegen.passes.rebuild import fused
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.expr import FALSE, TRUE, Const, Expr
 from tir.ir.index import linear
 from tir.ir.stmt import Body, For, LoopKind, Stmt, cached_fact
-from tir.ir.visit import children, free_vars, map_bodies, walk
+from tir.ir.visit import children, free_vars, map_bodies, transform, walk
 
 _LEAST_WORK = 8192  # Instructions: about the cost of waking the threads and waiting for them.
 _COARSE_TASK = 1 << 18  # Instructions.
@@ -24,23 +25,24 @@ _FEW_TASKS_PER_CORE = 8
 def assign_threads(body: Body, target: Target) -> Body:
     """Leaves at most one parallel loop in each nest: the outermost, fused with the next if it has few iterations."""
 
-    def visit(body: Body, threaded: bool) -> Body:
-        return tuple(statement(stmt, threaded) if _has_parallel(stmt) else stmt for stmt in body)
+    def serial(stmt: Stmt) -> Stmt | None:
+        return replace(stmt, kind=LoopKind.SERIAL) if _is_parallel(stmt) else None
 
-    def statement(stmt: Stmt, threaded: bool) -> Stmt:
-        if isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL:
-            if threaded:
-                stmt = replace(stmt, kind=LoopKind.SERIAL)
-            else:
-                stmt, threaded = _collapsed(stmt, target), True
-        return map_bodies(stmt, lambda inner: visit(inner, threaded))
+    def threaded(loop: For) -> Body | None:
+        if loop.kind is not LoopKind.PARALLEL:
+            return None
+        return (map_bodies(_collapsed(loop, target), lambda inner: transform(inner, serial, starts_threads)),)
 
-    return visit(body, False)
+    return each_loop(body, threaded)
+
+
+def _is_parallel(stmt: Stmt) -> TypeGuard[For]:
+    return isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL
 
 
 @cached_fact
-def _has_parallel(stmt: Stmt) -> bool:
-    return (isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL) or any(map(_has_parallel, children(stmt)))
+def starts_threads(stmt: Stmt) -> bool:
+    return _is_parallel(stmt) or any(map(starts_threads, children(stmt)))
 
 
 def _collapsed(loop: For, target: Target) -> For:
@@ -56,12 +58,10 @@ def _collapsed(loop: For, target: Target) -> For:
 
 @on_loops
 def serialize_small_work(body: Body, target: Target) -> Body:
-    def statement(stmt: Stmt) -> Stmt:
-        if isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL:
-            return replace(stmt, kind=LoopKind.SERIAL) if worth_threads(stmt) is FALSE else stmt
-        return map_bodies(stmt, lambda inner: tuple(map(statement, inner))) if _has_parallel(stmt) else stmt
+    def rule(stmt: Stmt) -> Stmt | None:
+        return replace(stmt, kind=LoopKind.SERIAL) if _is_parallel(stmt) and worth_threads(stmt) is FALSE else None
 
-    return tuple(map(statement, body))
+    return transform(body, rule, starts_threads)
 
 
 def worth_threads(loop: For) -> Expr:

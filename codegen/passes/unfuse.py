@@ -4,15 +4,25 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tir.codegen.passes.nests import accumulated, is_independent, is_innermost, lanes_for, on_loops, stores
+from tir.codegen.passes.nests import (
+    accumulated,
+    each_loop,
+    is_independent,
+    is_innermost,
+    lanes_for,
+    loads,
+    on_loops,
+    stores,
+)
 from tir.codegen.passes.rebuild import Rebuilder, counter
+from tir.codegen.passes.shuffles import MOST_INTERLEAVED
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.dtype import INDEX
 from tir.ir.expr import TRUE, ZERO, Apply, Const, Expr, Op, Var
 from tir.ir.index import Linear, exact_quotient, linear, product
 from tir.ir.stmt import Body, For, If, LoopKind, Stmt, cached_fact
-from tir.ir.visit import children, free_vars, map_bodies, own_exprs, postorder
+from tir.ir.visit import children, free_vars, own_exprs, postorder
 
 _TASKS_PER_CORE = 32  # With so many, an uneven share no longer matters.
 _LONGEST_NAME = 20
@@ -20,19 +30,13 @@ _LONGEST_NAME = 20
 
 @on_loops
 def unfuse_loops(body: Body, target: Target) -> Body:
-    return _unfused(body, target)
+    def unfused(loop: For) -> Body | None:
+        if not _divisions(loop):
+            return (loop,)
+        new = _merged(loop) or _split(loop, target)
+        return each_loop(new, unfused) if new else None
 
-
-def _unfused(body: Body, target: Target) -> Body:
-    result: list[Stmt] = []
-    for stmt in body:
-        if not _divisions(stmt):
-            result.append(stmt)
-        elif isinstance(stmt, For) and (new := _merged(stmt) or _split(stmt, target)):
-            result += _unfused(new, target)
-        else:
-            result.append(map_bodies(stmt, lambda inner: _unfused(inner, target)))
-    return tuple(result)
+    return each_loop(body, unfused)
 
 
 def _divisions_in(*roots: Expr) -> list[Apply]:
@@ -80,6 +84,9 @@ def _split(loop: For, target: Target) -> Body:
     if not accumulated(loop):
         # A load such as `A[x // 2]` is better served by a shuffle than by a loop of two iterations.
         stored = _divisions_in(*[index for store in stores(loop) for index in store.indices])
+        if is_innermost(loop):  # No shuffle serves lanes that take turns among rows.
+            rows = _divisions_in(*[index for load in loads(loop) for index in load.indices[:-1]])
+            stored += [d for d in rows if d.op is Op.FLOORMOD and d.args[1].hi <= MOST_INTERLEAVED]
         wide = lanes_for(loop, target) if is_innermost(loop) else 2
         divisions = [d for d in divisions if d in stored or d.args[1].hi >= wide]
         # An index that is only taken modulo something is that of a folded buffer.

@@ -172,3 +172,14 @@ def test_a_kernel_finds_the_c_librarys_functions(extent):
     expected = x ** np.sin(x)
     tir.build(func)(x)
     np.testing.assert_allclose(x, expected, rtol=1e-14)
+
+
+def test_the_workshop_of_a_stopped_process_is_cleared_up(tmp_path, monkeypatch):
+    monkeypatch.setenv("TIR_CACHE_DIR", str(tmp_path))
+    script = "import os; from tir.codegen.cache import Cache\nwith Cache().workshop(): os._exit(0)"
+    kernels = cache.Cache()
+    with python_process(script) as child, kernels.workshop() as own:
+        child.wait()
+        assert len(list(kernels.folder.iterdir())) == 2
+        kernels.clear_up_after(child.pid)
+        assert list(kernels.folder.iterdir()) == [own]

@@ -283,3 +283,15 @@ def test_small_code_that_would_be_slow_gets_the_full_effort():
         return tir.lower(replace(func, attrs=attrs), WIDE).attrs.get("small_code")
 
     assert is_small(32) and not is_small(400) and is_small(400, small_code=1)
+
+
+def test_lanes_that_take_turns_among_rows_are_woven():
+    func = program({"X": (2, 64), "Y": (128,)}, {}, stage("Y", (128,), "X[i % 2, i // 2]"))
+    assert {address_of(at.buffer, at.indices).constant_step for at in places(lowered(as_if_large(func)).root)} == {1}
+
+
+@pytest.mark.parametrize(("value", "lanes"), [("L[X[i]]", 1), ("L[X[i]] * L[X[i]] + @", 16)])
+def test_a_bare_table_lookup_stays_scalar(value, lanes):
+    sch = tir.Schedule(program({"X": (128, "uint8"), "L": (256,), "Y": (128,)}, {}, stage("Y", (128,), value)))
+    sch.vectorize(*sch.get_loops(sch.get_block("Y")))
+    assert {store.value.dtype.lanes for store in stores(lowered(sch).root)} == {lanes}

@@ -101,7 +101,9 @@ class Moves:
             stage.serial and not stage.reorderable and not stage.movable
         ):  # Each step would scatter and gather its state.
             axes = [axis for axis in axes if all(form.uses(axis) for r in formula.stores for form in r.pattern[-1:])]
-        long = [axis for axis in axes if self._featurizer.kernels.run_length(formula, stage.extents, axis) >= lanes]
+        lengths = {axis: self._featurizer.kernels.run_length(formula, stage.extents, axis) for axis in axes}
+        long = [axis for axis in axes if lengths[axis] >= lanes]
+        long += [axis for axis in axes if axis in stage.serial and 2 * lengths[axis] >= lanes]
         first = [axis for axis in axes[:1] if stage.extents[axis] > 1]
         found = list(dict.fromkeys(first + long))[:3] or sorted(axes, key=lambda axis: -stage.extents[axis])[:1]
         return found + [SCALAR] * (not found or bool(stage.serial and not stage.reorderable))

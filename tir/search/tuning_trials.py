@@ -84,7 +84,10 @@ class _Process:
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(STOP_SECONDS)
         self._child.kill()
-        return self._child.wait()
+        status = self._child.wait()
+        with suppress(Error):  # Then it had no cache to build in.
+            Cache().clear_up_after(self._child.pid)
+        return status
 
     def close(self) -> None:
         self.stop()
