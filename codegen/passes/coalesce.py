@@ -16,6 +16,7 @@ from tir.codegen.passes.nests import (
     is_marked,
     lanes_for,
     on_loops,
+    only_store,
     perfect_nest,
     place,
     places,
@@ -67,7 +68,7 @@ def _are_channels(short: For, long: For) -> bool:
     count, inner = short.length or 0, long if short.body == (long,) else short
     if not 2 <= count <= MOST_INTERLEAVED or short.kind is LoopKind.PARALLEL or usual_extent(long) <= count:
         return False
-    if len(inner.body) > 1 or not isinstance(store := inner.body[0], Store) or store.buffer in loaded_buffers(store):
+    if not (store := only_store(inner)) or store.buffer in loaded_buffers(store):
         return False
     if any(
         not bound.vars.isdisjoint((short.var, long.var)) or bound.has_load

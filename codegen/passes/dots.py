@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tir.analysis.strides import step
 from tir.codegen.passes.effort import unless_small
-from tir.codegen.passes.nests import loads, nested, perfect_nest, place, usual_extent
+from tir.codegen.passes.nests import loads, nested, only_store, perfect_nest, place, usual_extent
 from tir.codegen.passes.packing import Site, with_copies
 from tir.codegen.passes.rebuild import Rebuilder, counter, over
 from tir.codegen.passes.shuffles import tail_length
@@ -57,8 +57,8 @@ def group_products(body: Body, target: Target) -> Body:
 
 def _grouped(top: For, site: Site) -> Body | None:
     nest = perfect_nest(top)
-    store, names = nest[-1].body[0], {loop.var for loop in nest}
-    if len(nest[-1].body) > 1 or not isinstance(store, Store) or top.var in place(store).vars:
+    store, names = only_store(top), {loop.var for loop in nest}
+    if not store or top.var in place(store).vars:
         return None
     factors = narrow_factors(store)
     count = terms_in_a_word(factors, site.target)

@@ -17,6 +17,7 @@ from tir.codegen.passes.nests import (
     is_independent,
     is_innermost,
     lanes_for,
+    only_store,
     perfect_nest,
     place,
     places,
@@ -127,8 +128,7 @@ def _best_for_loop(loop: For, target: Target, small: bool) -> _Choice:
 
 def _is_lookup(loop: For) -> bool:
     """Does it only copy from a table? Moving lanes in and out of vectors then takes longer than plain loads do."""
-    store, *others = perfect_nest(loop)[-1].body
-    if others or not isinstance(store, Store) or not isinstance(table := without_casts(store.value), Load):
+    if not (store := only_store(loop)) or not isinstance(table := without_casts(store.value), Load):
         return False
     return any(isinstance(at := without_casts(index), Load) and loop.var in at.vars for index in table.indices)
 

@@ -100,6 +100,12 @@ def nested(loops: Sequence[For], body: Body) -> Body:
     return body
 
 
+def only_store(loop: For) -> Store | None:
+    """If the loops that nest perfectly from `loop` hold just one."""
+    body = perfect_nest(loop)[-1].body
+    return body[0] if len(body) == 1 and isinstance(body[0], Store) else None
+
+
 @cached_fact
 def stores(stmt: Stmt) -> list[Store]:
     return [stmt] if isinstance(stmt, Store) else [store for child in children(stmt) for store in stores(child)]

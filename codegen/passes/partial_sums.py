@@ -15,6 +15,7 @@ from tir.codegen.passes.nests import (
     is_independent,
     is_innermost,
     nested,
+    only_store,
     perfect_nest,
     place,
     stores,
@@ -79,9 +80,9 @@ def has_partial_sums(loop: For) -> bool:
 
 
 def _is_tile(tile: list[For], loop: For) -> bool:
-    known, body = free_vars(loop), tile[-1].body
+    known = free_vars(loop)
     fixed = all(bound.vars <= known and not bound.has_load for inner in tile for bound in own_exprs(inner))
-    if not fixed or len(body) > 1 or not isinstance(body[0], Store) or not accumulated(loop):
+    if not fixed or not only_store(loop) or not accumulated(loop):
         return False
     return all(
         inner.kind is not LoopKind.PARALLEL and inner.extent.hi <= _LONGEST_TILE and is_independent(inner)

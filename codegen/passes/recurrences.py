@@ -37,7 +37,7 @@ def carry_values(body: Body, target: Target) -> Body:
 
 def _history(loop: For) -> list[Load]:
     """What the loop's one store wrote 1, 2... iterations ago, as far back as each iteration reads them all."""
-    store = loop.body[-1]
+    store = loop.body[-1] if loop.body else None
     if loop.kind is not LoopKind.SERIAL or not isinstance(store, Store) or store.value.dtype.lanes > 1:
         return []
     if not all(isinstance(stmt, Let) for stmt in loop.body[:-1]) or any(i.has_load for i in store.indices):
