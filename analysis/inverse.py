@@ -6,6 +6,7 @@ settles most Order questions; its value is the iteration that wrote an element, 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
@@ -96,13 +97,16 @@ class Inverse:
         return {var: Const(var.lo) for var in self._unknowns if var not in self._sums} | solved
 
     def _divide_by_size(self) -> bool:
-        """Reads one equation `high * size + low == target` as if `low` were below `size`."""
+        """Reads one equation `high * size + low == target` as if `low` were below `size`, or a multiple of it."""
         for number, (form, target) in enumerate(self._equations):
             factors = [arg for atom in form.terms if build.is_op(atom, Op.MUL) for arg in atom.args]
             if size := next((arg for arg in factors if arg.lo > 0 and self._unknowns.isdisjoint(arg.vars)), None):
                 low = Linear({a: c for a, c in form.terms.items() if not exact_quotient(linear(a), linear(size))})
-                if high := exact_quotient(form - low, linear(size)):
-                    quotient, remainder = (linear(op(target.expr, size)) for op in (build.floordiv, build.floormod))
+                step = linear(size) * math.gcd(*(form - low).terms.values())
+                if high := exact_quotient(form - low, step):
+                    quotient, remainder = (
+                        linear(op(target.expr, step.expr)) for op in (build.floordiv, build.floormod)
+                    )
                     self._equations[number : number + 1] = [(high, quotient), (low, remainder)]
                     return True
         return False

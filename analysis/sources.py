@@ -19,7 +19,7 @@ from tir.ir.dtype import INDEX
 from tir.ir.expr import Buffer, Const, Expr, Op, Var
 from tir.ir.index import Linear, at_least_zero, simplify, slack
 from tir.ir.stmt import For, Func, Stmt
-from tir.ir.visit import children, holders, substitute, used_buffers
+from tir.ir.visit import children, holders, postorder, substitute, used_buffers
 
 _NOT_EVIDENT = Unknown("arithmetic alone does not show it")
 
@@ -43,11 +43,14 @@ def covered(read: Access, sources: Sequence[Access], depth: int, quick: bool = F
     model = find_model(guards, [(list(p.copies.values()), [*p.second_runs, p.second_runs_first]) for p in pairs])
     if not isinstance(model, dict):
         return model
-    if len(sure) < len(sources) or read.data or not read.context.certain:
+    unsure = [write for write in sources if write not in sure and write.position < read.position]
+    if len(unsure) > 1 or any(write.data for write in unsure):  # A lone write under a condition may be skipped.
         return Unknown(f"which elements of {read.buffer.name} are written before they are read depends on the data")
     text = f"{instance_text(read, iteration(read, model))} {element_text(read, model)}, which is not written before it"
     if 0 < depth <= len(read.loops):
         text += f" in that iteration of {read.loops[depth - 1].var.name}"
+    if len(sure) < len(sources) or read.data or not read.context.certain:
+        text += ", depending on the data"
     return counterexample(read, model, text)
 
 
@@ -76,10 +79,16 @@ def _ways_through_data(read: Access, sources: Sequence[Access], depth: int) -> I
 
 
 def _written_at_start(read: Access, write: Access, depth: int) -> Expr:
-    """For an init: the instance of `write` with each loop that its equalities mention at its start."""
+    """For an init: the instance of `write` with each loop that its equalities mention at its start.
+
+    Of a loop that they mention only in a remainder, just that low digit goes back to 0.
+    """
     pinned = [guard for guard in write.guards if build.is_op(guard, Op.EQ) and guard not in read.guards]
-    loops = [loop.var for loop in write.loops[depth:]]
-    witness = {var: Const(var.lo) for var in loops if any(var in guard.vars for guard in pinned)}
+    witness: dict[Var, Expr] = {}
+    for var in [loop.var for loop in write.loops[depth:]]:
+        if uses := [node for node in postorder(*pinned) if var in node.args]:
+            digit = len(uses) == 1 and build.is_op(uses[0], Op.FLOORMOD) and uses[0].args[0] is var and uses[0].lo >= 0
+            witness[var] = build.sub(var, uses[0]) if digit else Const(var.lo)
     return build.all_of(_runs_at(write, witness, read.indices))
 
 

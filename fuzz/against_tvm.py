@@ -126,7 +126,7 @@ def in_child(function, calls):
         pool = pool or ProcessPoolExecutor(1, multiprocessing.get_context("fork"), signal.signal, _DIE_QUIETLY)
         try:
             yield pool.submit(function, *arguments).result()
-        except BrokenProcessPool:
+        except (BrokenProcessPool, tvm.error.InternalError):
             pool = None
             yield [("(any)", "TVM crashes")], None
 

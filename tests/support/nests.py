@@ -82,12 +82,12 @@ def cases():
 
 
 def outline(script):
-    """Each innermost block with the extents and kinds of its loops. Sizes are large, and other variables 1."""
-    leaves = []
+    """Each innermost block with the extents and kinds of its loops. Sizes are large; loops are in round two."""
+    leaves, values = [], dict(_SIZES)
 
     def number(node):
         if isinstance(node, ast.Name):
-            return _SIZES.get(node.id, 1)
+            return values.get(node.id, 1)
         if isinstance(node, ast.Call) and node.func.attr in ("min", "max"):
             return {"min": min, "max": max}[node.func.attr](map(number, node.args))
         if isinstance(node, ast.Call):
@@ -109,6 +109,8 @@ def outline(script):
             kind, ends = getattr(node.iter.func, "attr", "serial"), [number(arg) for arg in node.iter.args]
             mark = "" if kind == "serial" else kind[0]
             loops = loops + ([str(end) for end in ends] if kind == "grid" else [f"{ends[-1] - sum(ends[:-1])}{mark}"])
+            names = [name.id for name in ast.walk(node.target) if isinstance(name, ast.Name)]
+            values.update((name, min(end - 1, 1)) for name, end in zip(names, ends if kind == "grid" else ends[-1:]))
         count = len(leaves)
         for child in ast.iter_child_nodes(node):
             visit(child, loops)

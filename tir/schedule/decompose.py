@@ -9,6 +9,7 @@ from tir.analysis.bounds import holds
 from tir.analysis.dependences import stays_before
 from tir.analysis.inverse import Inverse
 from tir.analysis.regions import span
+from tir.analysis.sources import self_contained
 from tir.ir import build
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import TRUE, Expr, Var
@@ -50,7 +51,11 @@ def hoisted_init(site: Site[Block], top: Site[For], action: str) -> tuple[Stmt, 
     for buffer in {b: None for stmt in block.init for b in (*stored_buffers(stmt), *loaded_buffers(stmt))}:
         group = [access for access in accesses(site.func, buffer) if access.under(top.node.var)]
         moved = [access for access in group if access.context.in_init and access.inside(block)]
-        require(stays_before(moved, [access for access in group if access not in moved], top.depth), action)
+        others = [access for access in group if access not in moved]
+        if buffer in block.allocs:  # Each of the two blocks gets its own.
+            require(self_contained(others, site.depth), f"{action}, as its init fills {buffer.name} for its body")
+        else:
+            require(stays_before(moved, others, top.depth), action)
     return _init_nest(site, top, action)
 
 

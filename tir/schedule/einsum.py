@@ -16,7 +16,7 @@ from tir.analysis.stages import outer_variables, own_nest
 from tir.analysis.values import always_equal
 from tir.ir import build
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import TRUE, ZERO, Apply, Buffer, Const, Expr, Load, Op, Var
+from tir.ir.expr import TRUE, Apply, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import simplify
 from tir.ir.limits import MAX_SIZE
 from tir.ir.stmt import Axis, AxisKind, Block, Body, For, Func, Stmt, Store, loop_var
@@ -101,7 +101,7 @@ def _with_extents(loops: Sequence[For], block: Stmt, grown: Mapping[Var, Expr], 
     """Variables carry their ranges, so those that grow are made anew."""
     assert isinstance(block, Block)
     extents = {**grown, **{loop: grown[axis.var] for axis in lengthened for loop in axis.binding.vars}}
-    fresh = {var: loop_var(var.name, extent) for var, extent in extents.items()}
+    fresh = {var: loop_var(var.name, extent, Const(var.lo)) for var, extent in extents.items()}
     axes = tuple(replace(a, var=fresh[a.var], extent=extents[a.var]) if a.var in fresh else a for a in block.axes)
     longer = [replace(k, var=fresh[k.var], extent=extents[k.var]) if k.var in fresh else k for k in loops]
     return nest(longer, substitute_in((replace(block, axes=axes),), fresh))
@@ -114,10 +114,12 @@ def _with_own_loops(site: Site[Block], grown: Mapping[Var, Expr], action: str) -
     for axis in [axis for axis in block.axes if axis.var in grown]:
         loop = next((loop for loop in loops if loop.var is axis.binding), None)
         shared = loop and (loop.var in used or sum(loop.var in other.binding.vars for other in block.axes) > 1)
-        if loop and not shared and (loop.start, loop.extent) == (ZERO, axis.extent):
+        if loop and not shared and (loop.start, loop.extent) == (axis.start, axis.extent):
             lengthened.append(axis)
-        if axis.start is not ZERO or not axis.extent.vars <= set(site.func.sizes):
-            raise ScheduleError(f"cannot {action}: axis {axis.var.name} must run from 0 to a fixed end or a size")
+        if axis.start.vars or axis.start.lo < 0 or not axis.extent.vars <= set(site.func.sizes):
+            raise ScheduleError(
+                f"cannot {action}: axis {axis.var.name} must have a fixed start, and end at a number or a size"
+            )
     if not site.context.in_block(block).certain or block.allocs:
         raise ScheduleError(f"cannot {action}: it allocates buffers, or the data decides whether it runs")
     return lengthened
@@ -145,7 +147,7 @@ def _reduce_guard(block: Block, axis: Axis, action: str) -> Expr:
     finite = all(
         math.isfinite(n.value) if isinstance(n, Const) else isinstance(n, Apply) and n.op in _FINITE for n in floats
     )
-    return TRUE if finite else build.lt(axis.binding, axis.extent)
+    return TRUE if finite else build.lt(axis.binding, axis.end)
 
 
 def _padded_shape(
@@ -157,13 +159,13 @@ def _padded_shape(
         indices = [access.node.indices[number] for access in group]
         axes = [axis for axis in block.axes if axis.var in grown and axis.var in indices]
         if axes:
-            fits = holds(build.le(axes[0].extent, dims[number]))
-            real[number] = axes[0].extent if fits else simplify(build.minimum(axes[0].extent, dims[number]))
-            dims[number] = simplify(reduce(build.maximum, [grown[axis.var] for axis in axes]))
+            end = axes[0].end
+            real[number] = end if holds(build.le(end, dims[number])) else simplify(build.minimum(end, dims[number]))
+            dims[number] = simplify(reduce(build.maximum, [build.add(axis.start, grown[axis.var]) for axis in axes]))
         for access, index in zip(group, indices):
             plain = index in grown or (grown.keys().isdisjoint(index.vars) and not (index.has_load and axes))
             inside = not axes or holds(build.lt(access.context.resolve(index), real[number]), access.guards)
-            if not plain or not inside or any(axis.extent is not axes[0].extent for axis in axes):
+            if not plain or not inside or any(axis.end is not axes[0].end for axis in axes):
                 raise ScheduleError(f"cannot {action}: the index {index!r} of {buffer.name} is not simply an axis")
     return tuple(dims), tuple(real)
 

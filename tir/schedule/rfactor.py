@@ -25,6 +25,7 @@ from tir.ir.expr import Buffer, Expr, Load, Var
 from tir.ir.index import simplify
 from tir.ir.stmt import Axis, AxisKind, Block, Body, For, Func, Let, Stmt, Store, loop_var
 from tir.ir.visit import clone, free_vars, loads_in, redirect, stored_buffers, substitute, substitute_in
+from tir.schedule.domains import own_top
 from tir.schedule.edits import loop_type, nest, with_allocation
 from tir.schedule.refusal import require, whole_number
 from tir.schedule.site import Site, child_blocks, describe, find_block, find_loop
@@ -47,7 +48,10 @@ def rfactor(func: Func, loop: LoopRef, factor_axis: int) -> tuple[Func, BlockRef
         raise AssertionError("a reduction that is not regroupable comes with the reason")
     if any(other.length != 1 for other in term_loops[: term_loops.index(factored)]):
         require(updates_commute(block), f"{action}, as that interleaves the terms")
-    require(runs_whole_points(block, site.context, top.depth), action)
+    # Under a consumer's loops, a point may be computed again in another of their iterations.
+    again = runs_whole_points(block, site.context, top.depth) is not PROVED and own_top(site).depth > top.depth
+    depth = own_top(site).depth if again else top.depth
+    require(runs_whole_points(block, site.context, depth), action)
 
     rank = min(len(target.indices) for target in reduction.targets)
     at = whole_number(factor_axis, "factor_axis", -rank - 1, rank + 1) % (rank + 1)
@@ -63,7 +67,7 @@ def rfactor(func: Func, loop: LoopRef, factor_axis: int) -> tuple[Func, BlockRef
 
     new = find_block(after, child_blocks([first])[0].id)
     last = find_block(after, block.id)
-    require(all_proved(terms_in_order(part.node, part.context, top.depth) for part in (new, last)), action)
+    require(all_proved(terms_in_order(part.node, part.context, depth) for part in (new, last)), action)
     for buffer in partials.values():
         require(self_contained(accesses(after, buffer), top.depth), action)
         # The update may skip a load that cannot matter; the partial result still counts as joined.
