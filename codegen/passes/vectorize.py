@@ -24,7 +24,7 @@ from tir.codegen.passes.nests import (
 from tir.codegen.passes.rebuild import Rebuilder, both, counter, decided, guarded, over, tightened
 from tir.codegen.target import Target
 from tir.ir import build
-from tir.ir.dtype import INDEX, INT32, dtype_of
+from tir.ir.dtype import BOOL, INDEX, INT32, dtype_of
 from tir.ir.expr import COMPARISONS, FALSE, TRUE, ZERO, Apply, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import Linear, at_least_zero, constant, linear, slack
 from tir.ir.stmt import Body, For, If, Let, LoopKind, Stmt, Store
@@ -347,6 +347,6 @@ def _narrowed(values: tuple[Expr, ...]) -> tuple[Expr, ...]:
     known: dict[Expr, Expr] = {}
     for node in nodes:
         assert isinstance(node, Apply)
-        args = tuple(known.get(arg) or build.cast(INT32, arg) for arg in node.args)
+        args = tuple(known.get(arg) or (arg if arg.dtype is BOOL else build.cast(INT32, arg)) for arg in node.args)
         known[node] = Apply(node.op, args, INT32.with_lanes(node.dtype.lanes))
     return tuple(known.get(value) or build.cast(INT32, value) for value in values)

@@ -10,6 +10,13 @@ CASES = {
     "a masked tail chooses a value that its condition loads": program(
         {"X": (5,), "Y": (5,)}, {}, stage("Y", (5,), "T.if_then_else(T.float32(3) < X[i], X[i], T.float32(7))")
     ),
+    "a vector of indices that an outer loop chooses": program(
+        {"X": (16,), "Y": (2, 16)},
+        {},
+        "for j in range(2):\n    for i in T.vectorized(16):\n"
+        "        chosen = T.Cast('float32', T.Select(1 <= j, i * 3, i + 1))\n"
+        "        Y[j, i] = X[i] * chosen + T.Cast('float32', T.Select(1 <= j, i * 3, i + 1) + 1)",
+    ),
     "padding beside a temporary that is written under the same mask": program(
         {"X": (16,), "Y": (16,)},
         {"B": (16,)},
