@@ -134,7 +134,7 @@ def _common_factors(form: Linear) -> Iterator[tuple[Linear, Linear, Linear]]:
     products = {atom: factors_of(atom) for atom in form.terms if build.is_op(atom, Op.MUL)}
     for factor in {factor: None for factors in products.values() for factor in factors}:
         multiples = Linear({atom: form.terms[atom] for atom, factors in products.items() if factor in factors})
-        if len(multiples.terms) > 1 and (count := exact_quotient(multiples, linear(factor))):
+        if len(multiples.terms) > 1 and (count := exact_quotient(multiples, linear(factor))) and count.terms:
             scale = linear(factor) + (multiple_within(count, form - multiples) or 0)  # As for a size `m + 2`.
             if scale.lo >= 0:
                 yield scale, count, form - product(scale, count)

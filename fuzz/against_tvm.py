@@ -112,7 +112,11 @@ def report(name, result, ours, theirs, our_error, their_error, show):
 def compare_case(case, show):
     """Gives the verdict, and TVM's nest if it has a right one."""
     ours, theirs = tir.Schedule(tir.parse(case.program)), tvm_schedule(case.program)
+    printed = text_of(theirs)
     errors = attempt(lambda: case.run(ours), tir.ScheduleError), attempt(lambda: case.run(theirs), Exception)
+    if not any(errors):  # As a user would bring it: TVM's own text and trace.
+        ours, trace = tir.Schedule(tir.parse(printed)), json.dumps(theirs.trace.as_json(), default=lambda n: n.value)
+        errors = attempt(lambda: tir.Trace.from_json(trace).apply(ours), tir.ScheduleError), None
     result = verdict(ours.original, ours, theirs, *errors)
     report(case.name, result, ours, theirs, *errors, show)
     nest = None if errors[1] or result in WRONG_IN_TVM else outline(text_of(theirs))

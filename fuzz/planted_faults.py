@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
 # Only tests on random input count, and those that suit the fault run first.
 STEPS = ["tests/analysis/test_against_brute_force.py", "tests/kit/test_properties.py"]
 INDICES = ["tests/ir/test_index.py"]
+GATHERS = ["tests/schedule/test_gathers.py::test_random_steps_keep_the_answer"]
 LOWERED = ["tests/lowering/test_random_schedules.py", "tests/kit/test_properties.py"]
 
 
@@ -50,6 +51,12 @@ FAULTS = [
      "recheck_marks(before, after, keeps_marks)", "recheck_marks(before, after, True)", STEPS),
     ("the digits of an index may overlap by one", "analysis/inverse.py",
      "if spread >= abs(c):", "if spread > abs(c):", INDICES),
+    ("an index stays the same though the nest changes it", "analysis/accesses.py",
+     "load.buffer in stored_buffers(top := self.loops[0])", "not (top := self.loops[0])", GATHERS),
+    ("an index stays the same along the loop that it is read by", "analysis/accesses.py",
+     "load.vars | {top.var}", "frozenset({top.var})", GATHERS),
+    ("a count of 0 is worth a whole multiple of a size", "analysis/bounds.py",
+     "(count - least, scale * least + rest)", "(count, scale * least + rest)", INDICES),
     ("a remainder drops a carry", "tir/ir/index.py",
      "return step, high + carry, low - carry * step", "return step, high, low - carry * step", INDICES),
     ("a min is decided too soon", "tir/ir/index.py",

@@ -1,10 +1,16 @@
 """Steps around reads whose indices come from data keep the answer, and keep the error for a bad index."""
 
+import random
+
 import numpy as np
 import pytest
+from support.gather_programs import gather_program
 from support.nests import program_text
 
 import tir
+from tir.testing.assertions import assert_same_answer
+from tir.testing.random_steps import random_schedule
+from tir.testing.random_values import random_arguments
 
 GATHER = """
 "B" over i<8: B[i] = {formula}
@@ -46,3 +52,12 @@ def test_inlining_adds_no_check_where_the_formula_has_the_same_one():
 def test_a_producer_computes_only_what_is_gathered():
     arrays = np.zeros(12, "float32"), np.array([7, 0, 3, 3], "int32"), np.zeros(4, "float32")
     assert tir.interpret(scheduled("A[i] * 2.0", "compute_at"), *arrays).stores["B"] == 4
+
+
+def test_random_steps_keep_the_answer():
+    taken = 0
+    for rng in map(random.Random, range(150)):
+        sch = tir.Schedule(gather_program(rng))
+        taken += 4 - len(random_schedule(sch, rng, 4, ["compute_at", "reorder", "split", "compute_inline"]))
+        assert_same_answer(sch.original, sch, random_arguments(sch.original, rng))
+    assert taken > 200

@@ -216,3 +216,11 @@ def test_a_padding_value_keeps_its_digits(pad):
     for trace in (tir.Trace.parse(str(sch.trace)), tir.Trace.from_json(json.dumps(sch.trace.to_json()))):
         trace.apply(other := tir.Schedule(sch.original))
         assert other.func == sch.func
+
+
+def test_a_printed_index_map_also_runs_as_python(sch):
+    T = tir.T  # noqa: N806
+    plain = sch.copy()
+    plain.transform_layout("C", ("write", 0), lambda i, j: (i // 4, j, i % 4))
+    sch.transform_layout("C", ("write", 0), lambda i, j: (T.Cast("int64", i) // T.int64(4), j, i % T.int32(4)))
+    assert sch.func == plain.func

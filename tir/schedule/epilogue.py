@@ -16,8 +16,8 @@ from tir.ir.index import simplify
 from tir.ir.stmt import AxisKind, Block, Func, If, Store
 from tir.ir.visit import loaded_buffers, redirect, stored_buffers
 from tir.schedule.edits import without_allocation
-from tir.schedule.inlining import at_producer, merge_is_right
 from tir.schedule.refusal import require
+from tir.schedule.reverse_inlining import at_producer, merge_is_right
 from tir.schedule.site import Site, find_block
 from tir.schedule.step import BlockRef
 

@@ -18,7 +18,7 @@ from tir.ir.stmt import Axis, Block, Body, For, Func, If, Stmt, Store, loop_var
 from tir.ir.visit import clone, free_vars, substitute
 from tir.schedule.domains import own_loops
 from tir.schedule.edits import nest, rebind
-from tir.schedule.inlining import formula_of
+from tir.schedule.formulas import formula_of
 from tir.schedule.refusal import require
 from tir.schedule.site import Site, child_blocks, find_block, find_loop
 from tir.schedule.step import BlockRef, LoopRef

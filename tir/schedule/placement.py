@@ -33,9 +33,10 @@ from tir.ir.visit import (
 )
 from tir.schedule.domains import Boxes, boxes_of, consuming_domain, nest_over, own_top, producing_domain
 from tir.schedule.gathers import gathered_boxes
-from tir.schedule.inlining import compute_inline, reverse_compute_inline
+from tir.schedule.inlining import compute_inline
 from tir.schedule.moves import Move, last_round, movable, moved_to
 from tir.schedule.refusal import require, whole_number
+from tir.schedule.reverse_inlining import reverse_compute_inline
 from tir.schedule.site import Site, describe, find_block, find_loop
 from tir.schedule.step import BlockRef, LoopRef
 from tir.schedule.trials import reusing_trial

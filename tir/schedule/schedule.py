@@ -29,6 +29,7 @@ from tir.schedule import (
     placement,
     queries,
     reindexing,
+    reverse_inlining,
     rfactor,
     sampling,
 )
@@ -120,7 +121,7 @@ class Schedule(ScheduleState):
     compute_at = primitive(placement.compute_at)
     reverse_compute_at = primitive(placement.reverse_compute_at)
     compute_inline = primitive(inlining.compute_inline)
-    reverse_compute_inline = primitive(inlining.reverse_compute_inline)
+    reverse_compute_inline = primitive(reverse_inlining.reverse_compute_inline)
 
     merge = primitive(grouping.merge)
     compute_with = primitive(grouping.compute_with)

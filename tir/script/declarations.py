@@ -14,10 +14,10 @@ from tir.ir.expr import ONE, ZERO, Buffer, Const, Expr
 from tir.ir.index import simplify
 from tir.ir.limits import MAX_RANK, MAX_SIZE
 from tir.ir.stmt import AnnotationValue
-from tir.script.expressions import ExprReader, dtype_named
+from tir.script.expressions import ExprReader, dtype_named, within_limits
 from tir.script.operators import describe, to_dtype, to_index, to_int
 from tir.script.source import callee
-from tir.script.views import View, base_of
+from tir.script.views import View, base_of, element_of
 
 _BUFFER_OPTIONS = (
     *("dtype", "data", "strides", "elem_offset", "scope", "align", "offset_factor", "buffer_type"),
@@ -148,7 +148,9 @@ def read_view(reader: ExprReader, name: str, call: ast.expr) -> View:
     dtype = reader.read(arguments["dtype"], to_element_type) if "dtype" in arguments else FLOAT32
     if dtype is not base_of(source).dtype or any(first.has_load for first, _ in sides):
         raise reader.source.error(region, f"the region needs the dtype of {name}, and bounds that load nothing")
-    return View(name, source, tuple(first for first, _ in sides), dims)
+    origin = element_of(source, [first for first, _ in sides])
+    within_limits(origin)
+    return View(name, origin, dims)
 
 
 def _side(reader: ExprReader, part: ast.expr, dim: Expr) -> tuple[Expr, Expr]:

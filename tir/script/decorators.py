@@ -56,6 +56,15 @@ def _read(function: Callable[..., object], visible: dict[str, object]) -> Func:
 
 
 class _Script(_Placeholder):
+    # TVM prints these in index maps, which Python does call. Their arithmetic is exact, so widths mean nothing.
+    def int64(self, value: Any = None) -> Any:
+        return _Placeholder() if value is None else value
+
+    int32 = int64
+
+    def Cast(self, dtype: str, value: Any) -> Any:  # noqa: N802
+        return value if dtype in ("int32", "int64") else _Placeholder()
+
     def prim_func(self, function: Callable[..., object] | None = None, **options: object) -> Any:
         """Turns the decorated function into a `Func`. It may use the numbers, strings and tuples around it."""
         frame = inspect.currentframe()

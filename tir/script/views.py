@@ -12,26 +12,22 @@ from tir.ir.expr import Buffer, Expr, Load
 
 @dataclass(frozen=True)
 class View:
-    """Its dimensions are the last ones of `source`; the others are fixed at `origin`."""
+    """Its dimensions are the last ones of the buffer, counted from the element `origin`."""
 
     name: str
-    source: Buffer | View
-    origin: tuple[Expr, ...]
+    origin: Load
     dims: tuple[Expr, ...]
 
 
 def base_of(array: Buffer | View) -> Buffer:
-    while isinstance(array, View):
-        array = array.source
-    return array
+    return array.origin.buffer if isinstance(array, View) else array
 
 
 def element_of(array: Buffer | View, indices: Sequence[Expr]) -> Load:
-    while isinstance(array, View):
-        if len(indices) != len(array.dims):
-            raise ProgramError(f"{array.name} has {len(array.dims)} dimensions but is given {len(indices)} indices")
-        fixed = len(array.origin) - len(indices)
-        moved = [build.add(first, index) for first, index in zip(array.origin[fixed:], indices)]
-        indices = [*array.origin[:fixed], *moved]
-        array = array.source
-    return build.load(array, indices)
+    if isinstance(array, Buffer):
+        return build.load(array, indices)
+    if len(indices) != len(array.dims):
+        raise ProgramError(f"{array.name} has {len(array.dims)} dimensions but is given {len(indices)} indices")
+    fixed = len(array.origin.indices) - len(indices)
+    moved = map(build.add, array.origin.indices[fixed:], indices)
+    return build.load(array.origin.buffer, [*array.origin.indices[:fixed], *moved])
