@@ -105,6 +105,12 @@ def terms_in_order(block: Block, context: Context, depth: int) -> Answer:
     return pair.describe(model, " before ", " it, against the order of its axes") if isinstance(model, dict) else model
 
 
+def inits_run(block: Block, context: Context, depth: int) -> Answer:
+    """Does each spatial point that runs in an iteration of the outer `depth` loops run its init there?"""
+    points = instances(block, context, block.axes_of(AxisKind.SPATIAL))
+    return includes(replace(points, context=points.context.in_init_of(block)), points, depth) if block.init else PROVED
+
+
 def runs_whole_points(block: Block, context: Context, depth: int) -> Answer:
     """Does an iteration of the outer `depth` loops that starts a spatial point finish it, with each term once?"""
     serial = serial_axes(block)

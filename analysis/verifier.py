@@ -19,7 +19,7 @@ from tir.ir.errors import Counterexample, ProgramError
 from tir.ir.expr import FALSE, Buffer, Expr, Load, Op, Var
 from tir.ir.index import linear
 from tir.ir.stmt import Axis, Block, For, Func, LoopKind, Scalar, Stmt, Store, cached_fact
-from tir.ir.visit import allocated_buffers, loads_in, postorder, stored_buffers
+from tir.ir.visit import allocated_buffers, changes_in, postorder
 
 _HUGE_SIZE = 1 << 15
 
@@ -105,7 +105,7 @@ def _unproved_domains(block: Block, outer: Context) -> Iterator[Expr]:
 def _spans(loop: For, axis: Axis) -> bool:
     """Is the axis the loop's variable, with the loop's bounds? They may be read from memory that it leaves alone."""
     same = loop.var is axis.binding and (loop.start, loop.extent) == (axis.start, axis.extent)
-    return same and not any(load.buffer in stored_buffers(loop) for load in loads_in(loop.end))
+    return same and not changes_in(loop, loop.end)
 
 
 def _in_bounds(node: Load | Store, context: Context, conditions: tuple[Expr, ...], given: set[Var]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tir.ir.errors import ScheduleError
 from tir.ir.stmt import Block
 from tir.schedule.schedule import Schedule
 from tir.schedule.site import all_blocks, find_block
@@ -14,4 +15,7 @@ def handle_of(sch: Schedule, block: Block) -> BlockRef:
         named: BlockRef = sch.get_block(block.name)
         return named
     siblings: list[BlockRef] = sch.get_child_blocks(handle_of(sch, find_block(sch.func, block.id).scope.node))
-    return next(handle for handle in siblings if handle.id is block.id)
+    for handle in siblings:
+        if handle.id is block.id:
+            return handle
+    raise ScheduleError(f"no step can reach block {block.name}: it is in an init, and another block has its name")

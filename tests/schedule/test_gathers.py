@@ -20,6 +20,7 @@ STEPS = {
     "compute_at": lambda sch: sch.compute_at("B", sch.get_loops("C")[0]),
     "in parallel": lambda sch: (sch.compute_at("B", sch.get_loops("C")[0]), sch.parallel(sch.get_loops("C")[0])),
     "compute_inline": lambda sch: sch.compute_inline("B"),
+    "tiles": lambda sch: sch.transform_layout("B", "B", lambda i: (i // 3, i % 3), pad_value=0),
     "cache_read": lambda sch: sch.cache_read("C", "B", "local"),
 }
 FORMULAS = {"A[i + 1] * 2.0": lambda a: a[1:9] * 2, 'T.Cast("float32", i)': lambda a: np.arange(8)}

@@ -312,6 +312,11 @@ def stored_buffers(stmt: Stmt) -> dict[Buffer, None]:
     return stored_buffers(inner[0]) if len(inner) == 1 else _merged(child_facts(stored_buffers, stmt))
 
 
+def changes_in(stmt: Stmt, *exprs: Expr) -> bool:
+    """Does `stmt` store to a buffer that `exprs` load?"""
+    return any(load.buffer in stored_buffers(stmt) for load in loads_in(*exprs))
+
+
 @cached_fact
 def _listed_buffers(stmt: Stmt) -> dict[Buffer, None]:
     """Those that the blocks in a statement list as read or written, which they need not use."""

@@ -167,12 +167,14 @@ def cache_inplace(
 
 
 def _bare_stores_before(site: Site[Block], group: Sequence[Access]) -> list[Site[Stmt]]:
-    """Those in the block's scope that are in no block of their own. They may give it its first values."""
-    bare = [access for access in group if access.is_write and not _in_child_block(access, site)]
-    stores = [site_at(site.func, access.position[:-1]) for access in bare if access.position < site.position]
-    return [
-        store for store in stores if isinstance(store.node, Store) and store.position >= Gap.first(site.scope).position
-    ]
+    """The stores outside any block that give the buffer its first values, if nothing else in the scope uses it."""
+    others = [access for access in group if not site.holds(access)]
+    body = Gap.first(site.scope).position
+    if all(isinstance(a.stmt, Store) and a.stmt.buffer is a.buffer and not _in_child_block(a, site) for a in others):
+        stores = [site_at(site.func, access.position[:-1]) for access in others if access.is_write]
+        if all(isinstance(store.node, Store) and body <= store.position < site.position for store in stores):
+            return stores
+    return []
 
 
 def _blocks_around(site: Site[Block]) -> list[Block]:

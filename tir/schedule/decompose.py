@@ -12,10 +12,20 @@ from tir.analysis.regions import span
 from tir.analysis.sources import self_contained
 from tir.ir import build
 from tir.ir.errors import ScheduleError
-from tir.ir.expr import TRUE, Expr, Var
+from tir.ir.expr import Expr, Var
 from tir.ir.index import linear, simplify
-from tir.ir.stmt import AxisKind, Block, BlockId, For, Func, If, Stmt, loop_var
-from tir.ir.visit import clone, free_vars, loaded_buffers, read_buffers, stored_buffers, substitute, write_buffers
+from tir.ir.stmt import AxisKind, Block, BlockId, Check, For, Func, If, Stmt, loop_var
+from tir.ir.visit import (
+    changes_in,
+    clone,
+    free_vars,
+    loaded_buffers,
+    read_buffers,
+    stored_buffers,
+    substitute,
+    walk,
+    write_buffers,
+)
 from tir.schedule.edits import nest
 from tir.schedule.refusal import require
 from tir.schedule.site import Site, find_block, find_loop
@@ -94,12 +104,15 @@ def _init_nest(site: Site[Block], top: Site[For], action: str) -> tuple[Stmt, Bl
     assert isinstance(copy, Block)
     (result,) = nest(loops, (replace(copy, predicate=predicate, storage=block.storage),))
     visible = free_vars(top.node)
-    if not site.context.in_block(block).certain and (predicate is not TRUE or not _plain_bounds(between)):
-        raise ScheduleError(f"cannot {action}: whether the init runs depends on the data")
+    if not site.context.in_block(block).certain and not _decided_beforehand(between, predicate):
+        raise ScheduleError(f"cannot {action}: whether the init runs depends on data that the loop may change")
     if not free_vars(result) <= visible:
         raise ScheduleError(f"cannot {action}: the init uses a value that is defined inside the loop")
     return result, copy.id
 
 
-def _plain_bounds(between: tuple[Stmt, ...]) -> bool:
-    return not any(isinstance(stmt, For) and stmt.end.has_load for stmt in between)
+def _decided_beforehand(between: tuple[Stmt, ...], predicate: Expr) -> bool:
+    """Can the predicate and the loops' bounds be read before the first of `between`? No branch may guard a bound."""
+    bounds = [stmt.end for stmt in between if isinstance(stmt, For) and stmt.end.has_load]
+    guarded = any(isinstance(stmt, Check) or (bounds and isinstance(stmt, If)) for stmt in walk(between[0]))
+    return not guarded and not changes_in(between[0], predicate, *bounds)

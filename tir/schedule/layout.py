@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tir.analysis.accesses import Access, accesses
 from tir.analysis.bounds import holds
+from tir.analysis.checks import bounds_checks
 from tir.ir import build
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import Buffer, Expr, Load, Op, Var
 from tir.ir.index import linear
 from tir.ir.printer import identifier
 from tir.ir.stmt import Block, Func, Scalar
-from tir.ir.visit import loads_in, postorder, reallocate, substitute
+from tir.ir.visit import loads_in, postorder, reallocate, substitute, transform
 from tir.schedule.buffers import BufferChoice, chosen_buffer
 from tir.schedule.domains import axes_over
 from tir.schedule.index_map import IndexMap
 from tir.schedule.layout_padding import padded
 from tir.schedule.marks import recheck_marks
-from tir.schedule.site import find_block
+from tir.schedule.site import find_block, with_root
 from tir.schedule.slots import as_index_map, shape_of, slots_of, within
 from tir.schedule.state import Noted
 from tir.schedule.step import BlockRef
@@ -45,11 +47,16 @@ def transform_layout(
     known = func.sizes if old in func.params else func.integers
     slots = slots_of(known, old.name, axes, mapping([axis.var for axis in axes]), action)
     new = Buffer(old.name, shape_of(slots, mapping.indices, action), old.dtype, old.scope)
-    for access in accesses(func, old):
-        if access.data and not holds(
-            within(old, access.indices), [*access.guards, _mapped_inside(new, mapping, access)]
-        ):
-            raise ScheduleError(f"cannot {action}: an index that depends on the data could no longer be checked")
+    # A bad index from data must not land in the padding, or wrap round, and so pass its check.
+    unchecked = [
+        access.node
+        for access in accesses(func, old)
+        if access.data
+        and not holds(within(old, access.indices), [*access.guards, _mapped_inside(new, mapping, access)])
+    ]
+    if unchecked:
+        body = transform(func.root.body, lambda stmt: (*bounds_checks(stmt, unchecked), stmt))
+        func = with_root(func, replace(func.root, body=body))
     (root,) = reallocate((func.root,), old, new, mapping)
     assert isinstance(root, Block)
     after = Func(func.name, tuple(new if param is old else param for param in func.params), root, func.attrs)

@@ -16,7 +16,7 @@ from tir.ir.expr import ONE, TRUE, ZERO, Const, Expr, Var
 from tir.ir.index import linear, simplify, weighted_sum
 from tir.ir.limits import MAX_SIZE
 from tir.ir.stmt import For, Func, loop_var
-from tir.ir.visit import loads_in, stored_buffers
+from tir.ir.visit import changes_in
 from tir.schedule.edits import guard, nest, rebind, require_room
 from tir.schedule.refusal import listed, require, whole_number
 from tir.schedule.site import Site, describe, find, find_loop
@@ -28,7 +28,7 @@ _MAX_NAME = 200  # Splitting a loop and fusing its parts doubles the length of i
 def require_plain(loop: For, verb: str) -> None:
     if loop.annotations:
         raise ScheduleError(f"cannot {verb} {describe(loop)}: it has annotations; unannotate it first")
-    if any(load.buffer in stored_buffers(loop) for load in loads_in(loop.start, loop.extent)):
+    if changes_in(loop, loop.start, loop.extent):
         raise ScheduleError(f"cannot {verb} {describe(loop)}: it changes what its bounds are read from")
 
 
@@ -135,8 +135,13 @@ def reorder(func: Func, *ordered_loops: LoopRef) -> tuple[Func, None]:
     waiting = iter(given)
     order = [next(waiting) if loop in given else loop for loop in band]
     for level, loop in enumerate(order):
-        if loop.end.has_load or any(inner.var in loop.start.vars | loop.extent.vars for inner in order[level:]):
-            raise ScheduleError(f"cannot {action}: the bounds of {describe(loop)} depend on a loop or on memory")
+        if any(inner.var in loop.start.vars | loop.extent.vars for inner in order[level:]):
+            raise ScheduleError(
+                f"cannot {action}: the bounds of {describe(loop)} depend on one that would be inside it"
+            )
+        passed = [outer for outer in band[: band.index(loop)] if outer in order[level:]]
+        if changes_in(top.node, loop.end) or (loop.end.has_load and any(outer.extent.lo < 1 for outer in passed)):
+            raise ScheduleError(f"cannot {action}: the bounds of {describe(loop)} could not be read in its new place")
     require(reorderable(func, band, [loop.var for loop in order]), action)
     return top.replaced(*nest(order, bottom.node.body)), None
 

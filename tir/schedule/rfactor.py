@@ -18,7 +18,7 @@ from tir.analysis.algebra import (
 )
 from tir.analysis.answers import PROVED, all_proved
 from tir.analysis.sources import includes, self_contained
-from tir.analysis.stages import inputs, outer_variables, runs_whole_points, terms_in_order
+from tir.analysis.stages import inits_run, inputs, outer_variables, runs_whole_points, terms_in_order
 from tir.ir import build
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import Buffer, Expr, Load, Var
@@ -68,6 +68,7 @@ def rfactor(func: Func, loop: LoopRef, factor_axis: int) -> tuple[Func, BlockRef
     new = find_block(after, child_blocks([first])[0].id)
     last = find_block(after, block.id)
     require(all_proved(terms_in_order(part.node, part.context, depth) for part in (new, last)), action)
+    require(inits_run(last.node, last.context, depth), f"{action}, as the init would not run")
     for buffer in partials.values():
         require(self_contained(accesses(after, buffer), top.depth), action)
         # The update may skip a load that cannot matter; the partial result still counts as joined.
