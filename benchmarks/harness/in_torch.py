@@ -66,7 +66,7 @@ _LAYERS = {
     "int8_linear": lambda a, b, **_: torch._int_mm(a, b.T),
     "int8_conv": _int8_conv,
     "batch_norm": lambda x, gain, shift, **_: functional.batch_norm(x, None, None, gain, shift, training=True),
-    "log_softmax": lambda x: torch.log_softmax(x, 1),
+    "log_softmax": lambda x, **_: torch.log_softmax(x, 1),
     "cross_entropy": lambda x, labels: functional.cross_entropy(x, labels, reduction="none"),
     "average_pool": lambda x, size, image: (
         x.mean((2, 3), keepdim=True) if size == image[2] else functional.avg_pool2d(x, size)

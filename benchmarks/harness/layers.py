@@ -154,13 +154,13 @@ def _log_sum_exp(X):
     return te.compute(rows, lambda i: te.log(total[i]) + top[i], "level")
 
 
-def _log_shares(x):
+def _log_shares(x, **_):
     return x - np.log(np.exp(x).sum(1, keepdims=True))
 
 
-@cases(_log_shares, log_softmax={})
-def log_softmax():
-    X = te.placeholder((20000, 10))
+@cases(_log_shares, log_softmax={"shape": (20000, 10)}, double_softmax={"shape": (500, 1000), "dtype": "float64"})
+def log_softmax(shape, dtype="float32"):
+    X = te.placeholder(shape, dtype)
     level = _log_sum_exp(X)
     Y = te.compute(X.shape, lambda i, j: X[i, j] - level[i])
     return te.function(X, Y)

@@ -66,10 +66,19 @@ def _one_instruction(name: str, dtype: DType, target: Target) -> str:
     return function(UNARY, *lines)
 
 
-@family("rsqrt", "square", "cube")
+_POWERS = {"square": "x * x", "cube": "x * x * x", "fourth": "square_$t(x * x)", "rsqrt": "1 / sqrt_$t(x)"}
+_POWERS |= {"inverse": "1 / x", "inverse_square": "square_$t(1 / x)", "inverse_root": "1 / root_$t(x)"}
+
+
+@family(*_POWERS)
 def _power(name: str, dtype: DType, target: Target) -> str:
-    result = {"rsqrt": "1 / sqrt_$t(x)", "square": "x * x", "cube": "x * x * x"}[name]
-    return function(UNARY, f"return {result};")
+    return function(UNARY, f"return {_POWERS[name]};")
+
+
+@family("root")
+def _root(name: str, dtype: DType, target: Target) -> str:
+    result = choice(dtype, "x == -($S)__builtin_inf()", "-x", "sqrt_$t(x + 0)")
+    return function(UNARY, f"return {result};", comment="Unlike sqrt, pow(x, 0.5) is positive at -0 and -infinity.")
 
 
 @family(*(f"{kind}{bits}_from" for kind in "iu" for bits in (8, 16, 32, 64)))

@@ -89,3 +89,20 @@ def function(signature: str, *lines: str, comment: str = "") -> str:
     if len(lines) == 1 and len(signature + lines[0]) < 80:
         return f"{note}{signature} {{ {lines[0]} }}"
     return "\n".join([f"{note}{signature} {{", *(line if line[0] == "#" else f"  {line}" for line in lines), "}"])
+
+
+def polynomial(name: str, x: str, coefficients: tuple[float, ...], letter: str = "f") -> list[str]:
+    """Lines that declare `name`. The lowest power comes first, and `letter` ends each literal."""
+    *lower, second, first = (f"{c}{letter}" for c in coefficients)
+    steps = [f"$T {name} = {first} * {x} + {second};", *(f"{name} = {name} * {x} + {c};" for c in reversed(lower))]
+    return [step.replace("+ -", "- ") for step in steps]
+
+
+def left_to_library(unusual: str, call: str) -> list[str]:
+    """Lines that return `result`, but for the unusual lanes."""
+    return [
+        f"$I unusual = {unusual};",
+        "if (any_$I(unusual))",
+        f"  for (int k = 0; k < $N; k++) if (unusual[k]) result[k] = {call};",
+        "return result;",
+    ]

@@ -57,7 +57,11 @@ def _by_positive(name: str, dtype: DType, target: Target) -> str:
     signature = "$T $NAME($T a, $S b)"
     if name.startswith("floormod"):
         return function(signature, "return ($T)(($U)a - ($U)floordiv_positive_$t(a, b) * (uint${BITS}_t)b);")
-    lines = f"$T sign = a >> {dtype.bits - 1};", "return ($T)(($U)(a ^ sign) / (uint${BITS}_t)b) ^ sign;"
+    lines = [f"$T sign = a >> {dtype.bits - 1};", "return ($T)(($U)(a ^ sign) / (uint${BITS}_t)b) ^ sign;"]
+    if dtype.bits == 8 and dtype.lanes >= 4:  # gcc divides bytes one at a time, but not their pairs.
+        pairs, sign = f"u16x{dtype.lanes // 2}", "{0}" if dtype.kind == "uint" else "a >> 7"
+        lines = [f"$T sign = {sign};", f"{pairs} both = ({pairs})(a ^ sign);"]
+        lines.append("return ($T)((both & 255) / (uint16_t)b | (both >> 8) / (uint16_t)b << 8) ^ sign;")
     return function(signature, *lines, comment="For a negative a, the floor of a / b is ~(~a / b).")
 
 

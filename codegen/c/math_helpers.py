@@ -1,17 +1,15 @@
 """Helpers for the math functions, within 4 ulp with or without fused multiply-add.
 
 float32 has inline polynomials: minimax fits over the interval named beside each, lowest power first. A scalar is one
-lane of a vector, so a loop's tail agrees with its steady state. float64 and the rarer functions call the
-C library.
+lane of a vector, so a loop's tail agrees with its steady state. The rarer functions call the C library.
 """
 
 from __future__ import annotations
 
-from tir.codegen.c import x86
+from tir.codegen.c import double_math, x86
 from tir.codegen.c.float_helpers import UNARY, library_call
-from tir.codegen.c.helpers import family, function
-from tir.codegen.c.integer_helpers import choice
-from tir.codegen.c.syntax import listed
+from tir.codegen.c.helpers import family, function, left_to_library, polynomial
+from tir.codegen.c.syntax import listed, suffix
 from tir.codegen.target import Target
 from tir.ir.dtype import DType
 from tir.ir.expr import BINARY_LIBRARY_MATH, UNARY_LIBRARY_MATH
@@ -31,12 +29,6 @@ _ROUNDER = "0x1.8p23f"  # Adding it rounds to an integer, and leaves that in the
 _SIGN = "(($U)x & 0x80000000u)"
 
 
-def _polynomial(name: str, x: str, coefficients: tuple[float, ...]) -> list[str]:
-    *lower, second, first = coefficients
-    steps = [f"$T {name} = {first}f * {x} + {second}f;", *(f"{name} = {name} * {x} + {c}f;" for c in reversed(lower))]
-    return [step.replace("+ -", "- ") for step in steps]
-
-
 def _exp_reduction(x: str) -> list[str]:
     """x = n ln(2) + r. The first part of ln(2) is short, so its product with n is exact."""
     return [
@@ -46,14 +38,14 @@ def _exp_reduction(x: str) -> list[str]:
 
 
 def _exp_minus_one() -> list[str]:
-    return [*_polynomial("q", "r", _EXPM1), "q = q * (r * r) + r;"]
+    return [*polynomial("q", "r", _EXPM1), "q = q * (r * r) + r;"]
 
 
 def _exp() -> list[str]:
     return [
         "x = at_most_$t(at_least_$t(x, splat_$t(-104.0f)), splat_$t(89.0f));",
         *_exp_reduction("x"),
-        *_polynomial("p", "r", _EXP),
+        *polynomial("p", "r", _EXP),
         "return scale_$t(p, n);",
     ]
 
@@ -84,7 +76,7 @@ def _log() -> list[str]:
         "$U bits = ($U)select_$t(tiny, x * 0x1p23f, x) - 0x3f2aaaab;",
         "$T n = __builtin_convertvector((($I)bits >> 23) - (tiny & 23), $T);",
         "$T r = ($T)((bits & 0x7fffff) + 0x3f2aaaab) - 1.0f;",
-        *_polynomial("p", "r", _LOG),
+        *polynomial("p", "r", _LOG),
         "$T y = n * 0.6931472f + (p * (r * r) + r);",
         "y = select_$t(x < __builtin_inff(), y, x);",
         "y = select_$t(x == 0.0f, splat_$t(-__builtin_inff()), y);",
@@ -95,21 +87,12 @@ def _log() -> list[str]:
 def _erf() -> list[str]:
     return [
         "$T s = x * x, t = at_most_$t(abs_$t(x), splat_$t(4.0f)) - 1.0f;",
-        *_polynomial("inner", "s", _ERF),
-        *_polynomial("y", "t", _ERFC),
+        *polynomial("inner", "s", _ERF),
+        *polynomial("y", "t", _ERFC),
         f"$T shifted = y + {_ROUNDER}, r = y - (shifted - {_ROUNDER});",
-        *_polynomial("p", "r", _EXP2),
+        *polynomial("p", "r", _EXP2),
         "$T outer = 1.0f - ($T)(($U)p + (($U)shifted << 23));",
         f"return select_$t(s > 1.0f, ($T)(($U)outer | {_SIGN}), inner * x + x);",
-    ]
-
-
-def _left_to_library(unusual: str, call: str) -> list[str]:
-    return [
-        f"$I unusual = {unusual};",
-        "if (any_$I(unusual))",
-        f"  for (int k = 0; k < $N; k++) if (unusual[k]) result[k] = {call};",
-        "return result;",
     ]
 
 
@@ -122,9 +105,9 @@ def _sine(name: str) -> list[str]:
         f"$U sign = ($U)(__builtin_convertvector(n, $T) + {_ROUNDER}) << 31;",
         *["n -= 0.5;"] * half,
         "$T r = __builtin_convertvector((wide - n * 0x1.921fb544p+1) - n * 0x1.0b4611a626331p-33, $T), s = r * r;",
-        *_polynomial("p", "s", _SIN),
+        *polynomial("p", "s", _SIN),
         "$T result = ($T)(($U)(p * r) ^ sign);",
-        *_left_to_library("abs_$t(x) > 0x1p20f", f"(float)__builtin_{name}(x[k])"),
+        *left_to_library("abs_$t(x) > 0x1p20f", f"(float)__builtin_{name}(x[k])"),
     ]
 
 
@@ -139,9 +122,9 @@ def _pow() -> list[str]:
         "power *= __builtin_convertvector(y, $D);",
         f"$T rough = __builtin_convertvector(power, $T), n = (rough + {_ROUNDER}) - {_ROUNDER};",
         "$T r = __builtin_convertvector(power - __builtin_convertvector(n, $D), $T);",
-        *_polynomial("p", "r", _EXP2),
+        *polynomial("p", "r", _EXP2),
         "$T result = scale_$t(p, n);",
-        *_left_to_library(
+        *left_to_library(
             "~((x >= 0x1p-126f) & (x < __builtin_inff()) & (abs_$t(rough) < 200.0f))", "__builtin_powf(x[k], y[k])"
         ),
     ]
@@ -163,16 +146,13 @@ _FLOAT32 = {
 def _math(name: str, dtype: DType, target: Target) -> str:
     args = ("x", "y") if name == "pow" else ("x",)
     signature = "$T $NAME($T x, $T y)" if name == "pow" else UNARY
-    if dtype.bits == 32 and dtype.lanes > 1:
-        return function(signature, *_FLOAT32[name])
-    if dtype.bits == 32:
-        return function(signature, f"return {name}_f32x4({listed(f'splat_f32x4({arg})' for arg in args)})[0];")
-    if name == "sigmoid":
-        numerator = choice(dtype, "x < 0.0", "e", "one")
-        return function(
-            signature, "$T e = exp_$t(-abs_$t(x)), one = 1.0 + ($T){0};", f"return ({numerator}) / (e + one);"
-        )
-    return function(signature, *library_call(name, dtype, *args))
+    lines = (_FLOAT32 if dtype.bits == 32 else double_math.FLOAT64).get(name)
+    if lines is None:
+        return function(signature, *library_call(name, dtype, *args))
+    if dtype.lanes > 1:
+        return function(signature, *lines)
+    vector = suffix(dtype.with_lanes(128 // dtype.bits))
+    return function(signature, f"return {name}_{vector}({listed(f'splat_{vector}({arg})' for arg in args)})[0];")
 
 
 @family(*[op.value for op in UNARY_LIBRARY_MATH])
@@ -187,9 +167,10 @@ def _binary_from_library(name: str, dtype: DType, target: Target) -> str:
 
 @family("scale")
 def _scale(name: str, dtype: DType, target: Target) -> str:
+    rounder, bias, shift = (_ROUNDER, 127, 23) if dtype.bits == 32 else (double_math.ROUNDER, 1023, 52)
     lines = [
-        f"$U both = ($U)(n + ({_ROUNDER} + 254)), first = both >> 1 << 23;",
-        "return x * ($T)first * ($T)((both << 23) - first);",
+        f"$U both = ($U)(n + ({rounder} + {2 * bias})), first = both >> 1 << {shift};",
+        f"return x * ($T)first * ($T)((both << {shift}) - first);",
     ]
     if x86.register_bits(dtype, target) == 512:
         lines = x86.guarded(512, [f"return {x86.float_builtin('scalef', dtype, 'x', 'n')};"], lines)

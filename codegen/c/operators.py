@@ -9,6 +9,8 @@ from tir.ir.dtype import BOOL, INDEX, DType
 from tir.ir.expr import Apply, Const, Expr, Op
 
 _DIVISIONS = {Op.FLOORDIV: "/", Op.TRUNCDIV: "/", Op.FLOORMOD: "%", Op.TRUNCMOD: "%"}
+_POWERS: dict[float | None, str] = {2: "square", 3: "cube", 4: "fourth", -1: "inverse", -2: "inverse_square"}
+_POWERS |= {0.5: "root", -0.5: "inverse_root"}
 _ON_MASKS = {Op.AND: "&", Op.MIN: "&", Op.BIT_AND: "&", Op.OR: "|", Op.MAX: "|", Op.BIT_OR: "|", Op.BIT_XOR: "^"}
 
 
@@ -39,8 +41,8 @@ def float_operator(expr: Apply, args: list[Code]) -> Code:
         for bound, value in ((1, 0), (0, 1)):
             if (number := uniform_value(expr.args[bound])) is not None and number == number:
                 return call("at_most" if op is Op.MIN else "at_least", args[value], args[bound])
-    if op is Op.POW and (power := uniform_value(expr.args[1])) in (2, 3):
-        return call("square" if power == 2 else "cube", args[0])
+    if op is Op.POW and (power := uniform_value(expr.args[1])) in _POWERS:
+        return call(_POWERS[power], args[0])
     return call(op.value, *args)
 
 
@@ -75,9 +77,9 @@ def _by_constant(op: Op, a: Code, number: int, nonnegative: bool) -> Code | None
             return infix(a, ">>", literal(number.bit_length() - 1, INDEX), dtype)
         return infix(a, "&", literal(number - 1, dtype.scalar), dtype)
     divisor = literal(number, dtype.scalar)
-    if nonnegative or not floors:
+    if not floors or (nonnegative and (dtype.bits > 8 or dtype.lanes < 4)):
         return infix(a, _DIVISIONS[op], divisor, dtype)
-    return call(f"{op.name.lower()}_positive", a, divisor)
+    return call("floordiv_positive" if _DIVISIONS[op] == "/" else "floormod_positive", a, divisor)
 
 
 def comparison(op: Op, a: Code, b: Code, dtype: DType) -> Code:

@@ -62,7 +62,7 @@ def _grouped(top: For, site: Site) -> Body | None:
         return None
     factors = narrow_factors(store)
     count = terms_in_a_word(factors, site.target)
-    if count == 1 or any(loop.kind is LoopKind.PARALLEL for loop in nest):
+    if count == 1 or any(loop.kind is LoopKind.PARALLEL for loop in nest) or not site.can_allocate(nest):
         return None
     if any(bound.has_load or not names.isdisjoint(bound.vars) for loop in nest for bound in own_exprs(loop)):
         return None

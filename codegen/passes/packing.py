@@ -19,7 +19,7 @@ from tir.codegen.passes.nests import (
     nested,
     usual_extent,
 )
-from tir.codegen.passes.rebuild import Rebuilder, with_replaced
+from tir.codegen.passes.rebuild import Rebuilder, guarded, with_replaced
 from tir.codegen.target import Target
 from tir.ir import build
 from tir.ir.expr import Buffer, Const, Expr, Load, Var
@@ -128,8 +128,8 @@ class Site:
         if modest and any(loop.kind is LoopKind.PARALLEL for loop in inside):
             return False
         if size > self.target.caches[1] // 2:
-            # Then it must be no larger than its source, and its size must be known when the kernel is called.
-            if modest or not all(self._dim(loop).vars <= self.sizes for loop in moving):
+            # Then it must be no larger than its source.
+            if modest or not self.can_allocate(moving):
                 return False
             if len(determined([linear(i) for i in sources[0].indices], [loop.var for loop in moving])) < len(moving):
                 return False
@@ -153,6 +153,10 @@ class Site:
                 needed.update(loop.start.vars, loop.extent.vars)
                 found.append(loop)
         return found[::-1]
+
+    def can_allocate(self, loops: Sequence[For]) -> bool:
+        """Is the size of an array over these loops known when the kernel is called?"""
+        return all(self._dim(loop).vars <= self.sizes for loop in loops)
 
     def _dim(self, loop: For) -> Expr:
         bound = linear(build.maximum(upper_bound(linear(loop.extent), self.loops).expr, 1)).expr
@@ -182,7 +186,10 @@ class Site:
     def _fill(self, element: Load, depth: int, nest: list[For], body: Body) -> None:
         if nest[1:] and any(loop.kind is LoopKind.PARALLEL for loop in self.loops[depth:]):
             nest[0] = replace(nest[0], kind=LoopKind.PARALLEL)
-        self.fronts[depth].extend([Allocate(element.buffer), *Rebuilder().body(nested(nest, body))])
+        # A total may be needed where no copy was found safe, and must not read for a nest that is empty.
+        empty = [loop for loop in self.loops[depth:] if loop.extent.lo < 1 and depth + 1 == len(self.fronts)]
+        runs = build.all_of(build.lt(0, loop.extent) for loop in empty)
+        self.fronts[depth].extend([Allocate(element.buffer), *Rebuilder().body(guarded(runs, nested(nest, body)))])
 
 
 def _plain(loop: For) -> For:

@@ -36,6 +36,7 @@ def inputs(dtype, count=1 << 16):
     any_bits = rng.integers(0, 256, count // 4 * info.dtype.itemsize, np.uint8).view(dtype)
     any_bits[np.isnan(any_bits)] = np.nan  # The C library treats signalling ones differently.
     ranges = [rng.uniform(-reach, reach, count // 4) for reach in (1.5, 12, 110)]
+    ranges[2][::4] *= 7 if dtype == "float64" else 1
     x = np.concatenate(
         [any_bits, *ranges, np.arange(1, 200) * (np.pi / 2), np.repeat(special, len(special))], dtype=dtype
     )
@@ -65,7 +66,7 @@ def assert_within_4_ulp(x, y, outputs):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "fma"), [("float32", True), ("float32", False), ("float64", True), ("float16", True)]
+    ("dtype", "fma"), [("float32", True), ("float32", False), ("float64", True), ("float64", False), ("float16", True)]
 )
 def test_accuracy(dtype, fma):
     x, y = inputs(dtype)
@@ -73,9 +74,10 @@ def test_accuracy(dtype, fma):
 
 
 @pytest.mark.parametrize("name", ["clang", "gcc-sanitized", "gcc-v3", "aarch64"])
-def test_accuracy_with_other_compilers_and_targets(name, tmp_path):
-    toolchain, (x, y) = TOOLCHAINS[name].require(), inputs("float32")
-    func = program("float32", len(x))
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_accuracy_with_other_compilers_and_targets(dtype, name, tmp_path):
+    toolchain, (x, y) = TOOLCHAINS[name].require(), inputs(dtype)
+    func = program(dtype, len(x))
     call = tir.emit_c(func, target=toolchain.target), func, [x, y, *[x] * len(CALLS)]
     ((_, after),) = run_standalone(toolchain, tmp_path, [call])
     assert_within_4_ulp(x, y, after[2:])
@@ -96,9 +98,23 @@ def test_functions_from_the_c_library(dtype):
             np.testing.assert_allclose(result, want, 4 * np.finfo(dtype).eps, np.finfo(dtype).tiny, err_msg=op.value)
 
 
-def test_scalars_and_vectors_give_the_same_bits():
-    x, y = (values[::16].copy() for values in inputs("float32"))
-    vectors = tir.build(program("float32", len(x)), fma=False)(x, y)
-    one = tir.build(program("float32", 1, "range"), fma=False)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_scalars_and_vectors_give_the_same_bits(dtype):
+    x, y = (values[::16].copy() for values in inputs(dtype))
+    vectors = tir.build(program(dtype, len(x)), fma=False)(x, y)
+    one = tir.build(program(dtype, 1, "range"), fma=False)
     scalars = np.array([one(x[k : k + 1], y[k : k + 1]) for k in range(len(x))])
     np.testing.assert_array_equal(scalars[:, :, 0].T, vectors)
+
+
+@pytest.mark.parametrize("loop", ["T.vectorized", "range"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_common_powers_need_no_logarithm(dtype, loop):
+    (x, y), powers = inputs(dtype), (4.0, -1.0, -2.0, 0.5, -0.5)
+    func = program(dtype, len(x), loop, {f"P{n}": f"T.pow(X[i], {power})" for n, power in enumerate(powers)})
+    assert "pow_" not in tir.emit_c(func).source
+    for power, got in zip(powers, tir.build(func)(x, y), strict=True):
+        with np.errstate(all="ignore"):
+            want = np.power(x.astype("longdouble"), np.full(len(x), power)).astype(dtype)
+        np.testing.assert_allclose(got, want, 2 * np.finfo(dtype).eps, 4 * np.finfo(dtype).smallest_subnormal)
+        np.testing.assert_equal(np.signbit(got[want == want]), np.signbit(want[want == want]))

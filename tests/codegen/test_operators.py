@@ -1,10 +1,13 @@
 """Every operator, conversion and kind of access, as scalars and as vectors, against the interpreter."""
 
+from operator import floordiv, mod
+
 import numpy as np
 import pytest
 from support.standalone import TOOLCHAINS, run_standalone
 
 import tir
+from tir import te
 from tir.codegen.emit import emit_lowered
 from tir.ir import build as b
 from tir.ir.dtype import BOOL, INDEX, dtype_of
@@ -124,3 +127,12 @@ def test_strided_gathered_and_masked_accesses(name, tmp_path):
     toolchain = TOOLCHAINS[name].require()
     dtypes = [dtype_of(name) for name in ("bool", "int16", "float32", "int64")]
     check(toolchain, tmp_path, [access_case(dtype, min(toolchain.target.lanes(dtype), 16)) for dtype in dtypes])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_every_byte_is_divided_by_a_constant(dtype):
+    x, divisors = np.arange(256).astype(dtype), (3, 7, 100, np.iinfo(dtype).max)
+    X = te.placeholder(256, dtype)
+    outputs = [te.compute(256, lambda i, k=k, op=op: op(X[i], k)) for k in divisors for op in (floordiv, mod)]
+    results = tir.build(te.function(X, outputs))(x)
+    np.testing.assert_equal(list(results), [op(x, k) for k in divisors for op in (floordiv, mod)])

@@ -77,3 +77,13 @@ def test_the_memory_limit_counts_the_packed_operands():
     func = cases.byte_product(256, 256, 256)
     assert "_words" in tir.lower(tir.autoschedule(func, target=DOTS), DOTS).script()
     assert "_words" not in tir.lower(tir.autoschedule(func, target=DOTS, memory_limit=1000), DOTS).script()
+
+
+@pytest.mark.parametrize("columns", ["4 - i", "T.max(T.min(N[i] * 99, 4 - i), 0)"])
+def test_a_nest_that_is_empty_reads_nothing(columns):
+    term = 'T.Cast("int32", A[i, k]) * T.Cast("int32", B[k, j])'
+    nest = f"for i in range(5):\n    for k, j in T.grid(8, {columns}):\n"
+    params = {"A": (4, 8, "int8"), "B": (8, 4, "int8"), "N": (5, "int32"), "C": (4, 4, "int32")}
+    nest = nest + f"        C[i, j] = C[i, j] + {term}"
+    sch = tir.Schedule(as_if_large(cases.program(params, {}, nest)))
+    assert_every_pass_is_right(sch, DOTS, arrays_for(sch.func, {}))

@@ -243,6 +243,7 @@ def _count_operations(stage: Stage, exprs: list[Expr], stores: list[Load], axes:
             )
             padding = node.op is Op.IF_THEN_ELSE and not node.args[0].has_load
             count = 0 if fused or padding else _INSTRUCTIONS.get(node.op, 1)
+            count *= 2 if count > 12 and node.dtype.bits == 64 else 1  # Its polynomial is twice as long.
             multiplies = count if node.op is Op.MUL else count / 2 if count > 2 else 0
             stage.multiplies += multiplies
             stage.operations += count - multiplies
