@@ -18,6 +18,7 @@ from tir.codegen.passes.nests import (
     perfect_nest,
     places,
     usual_extent,
+    weight,
 )
 from tir.codegen.passes.rebuild import Rebuilder, counter, fused, strips, with_replaced
 from tir.codegen.passes.shuffles import transpose
@@ -31,6 +32,7 @@ from tir.ir.visit import free_vars, loads_in, own_exprs, postorder, stored_buffe
 _SMALLEST_SQUARE, _LARGEST_SQUARE = 4, 16
 _LONGEST_SHUFFLED_STRIDE = 4
 _MOST_SQUARES = 3
+_HEAVIEST_UNROLLED = 16
 
 
 @by_effort
@@ -73,6 +75,8 @@ def _in_squares(nest: list[For], target: Target, small: bool) -> Body | None:
         body = with_replaced(body, value, Load(square, ((top - first + linear(row)).expr, lane)))
     body = Rebuilder({along.var: (top + linear(row)).expr, across.var: (left + linear(lane)).expr}).body(body)
     rows = For(row, height, (For(lane, width, body, LoopKind.VECTORIZED),))
+    if weight(across) <= _HEAVIEST_UNROLLED:  # Then the square stays in registers.
+        rows = replace(rows, kind=LoopKind.UNROLLED)
     kind = LoopKind.PARALLEL if along.kind is LoopKind.PARALLEL else LoopKind.SERIAL
     return Rebuilder().body(nested([replace(bands, kind=kind), *middle, pieces], (*before, rows)))
 

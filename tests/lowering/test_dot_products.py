@@ -56,7 +56,7 @@ def test_halves_are_taken_two_at_a_time(name):
 def test_autoschedule_uses_them_at_symbolic_sizes(make, name):
     sch = tir.autoschedule(make("h", "w"), target=TARGETS[name], estimates={"h": 100, "w": 128})
     assert "add_dot" in tir.emit_c(sch, target=TARGETS[name]).source
-    for sizes in ({"h": 1, "w": 1}, {"h": 13, "w": 71}):
+    for sizes in ({"h": 1, "w": 1}, {"h": 9, "w": 69}):
         assert_is_right(sch, TARGETS[name], arrays_for(sch.func, sizes))
 
 
