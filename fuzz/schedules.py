@@ -1,8 +1,10 @@
 """Random schedules of random programs, over all primitives: each must keep the answer, interpreted and compiled."""
 
+import contextlib
 import random
 
 from campaign import WANT_OF_PROOF, run
+from support.brute_force import DependsOnData, events, races
 
 import tir
 from tir.analysis.verifier import verify_program
@@ -19,10 +21,10 @@ def trial(seed, compiled, tally, show):
     check(random_program(rng), rng, compiled, tally, show)
 
 
-def check(func, rng, compiled, tally, show):
+def check(func, rng, compiled, tally, show, primitives=None):
     sch = tir.Schedule(func)
     try:
-        refusals = random_schedule(sch, rng, rng.randint(1, 16))
+        refusals = random_schedule(sch, rng, rng.randint(1, 16), primitives)
     finally:
         if show:
             print(sch.original, sch.trace, sch.func, sep="\n")
@@ -32,6 +34,8 @@ def check(func, rng, compiled, tally, show):
     arguments = random_arguments(sch.original, rng)
     assert tir.parse(sch.func.script()) == sch.func, "the printed program parses to another"
     verify_program(sch.func)
+    with contextlib.suppress(DependsOnData):  # The interpreter runs parallel loops in order, and would not notice.
+        assert not races(sch.func, events(sch.func, {"n": 5, "m": 3})), "a parallel loop races"
     assert_same_answer(sch.original, sch, arguments, compiled)
     if compiled and rng.random() < 0.25:  # The interpreter stands in for the machines that this one is not.
         assert_same_answer(sch.original, tir.lower(sch, target=tir.Target(rng.choice(TARGETS), cores=2)), arguments)
