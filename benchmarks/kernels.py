@@ -33,6 +33,7 @@ def options():
     parser.add_argument(
         "--seconds", type=float, default=0.5, help="how long to time each cell; 0 only builds and checks"
     )
+    parser.add_argument("--rounds", type=int, default=1, help="time the table so often, and keep each cell's best")
     parser.add_argument("--peers-python", default=sys.executable, help="the Python that has the peers installed")
     parser.add_argument("--results", type=Path, help="add the rows to this file of JSON lines, and report all of it")
     parser.add_argument("--plot", type=Path, help="draw the speeds in this image; needs matplotlib")
@@ -76,7 +77,8 @@ def measure(key, args):
 
 def main():
     args = options()
-    rows = [row for key in args.columns for row in measure(key, args)]
+    rounds = [[row for key in args.columns for row in measure(key, args)] for _ in range(args.rounds)]
+    rows = [min(cell, key=lambda row: row.get("ms", 0)) for cell in zip(*rounds)]  # A failure is never hidden.
     if args.results:
         with args.results.open("a") as file:
             file.writelines(f"{json.dumps(row)}\n" for row in rows)
