@@ -32,7 +32,7 @@ class Datum(Var):
     """Stands for a value read from memory: anything in its range, and in general another in each statement instance."""
 
     __slots__ = ("load", "loops")
-    load: Load | None  # What gives the value, if it may be read again anywhere in the outermost of `loops`.
+    load: Load | None  # What gives the value, if it may be read again wherever the value is steady.
     loops: frozenset[Var] | None  # The value stays the same while these do. None if that is not known.
 
     @staticmethod
@@ -61,9 +61,10 @@ class Context:
         return expr
 
     def _datum(self, load: Load) -> Datum:
-        """Within a nest that never writes its buffer, loads of one element are one datum."""
+        """Within a loop that never writes its buffer, loads of one element are one datum."""
         plain = all(index.dtype is INDEX and not depends_on_data(index) for index in load.indices)
-        if not plain or not self.loops or load.buffer in stored_buffers(top := self.loops[0]):
+        top = next((loop for loop in self.loops if load.buffer not in stored_buffers(loop)), None)
+        if not plain or top is None:
             return Datum.of(load.buffer.name, load)
         load = Load(load.buffer, tuple([_without_units(index).expr for index in load.indices]))
         if (key := (Datum, load)) not in top.facts:

@@ -52,7 +52,7 @@ FAULTS = [
     ("the digits of an index may overlap by one", "analysis/inverse.py",
      "if spread >= abs(c):", "if spread > abs(c):", INDICES),
     ("an index stays the same though the nest changes it", "analysis/accesses.py",
-     "load.buffer in stored_buffers(top := self.loops[0])", "not (top := self.loops[0])", GATHERS),
+     " if load.buffer not in stored_buffers(loop)), None)", "), None)", GATHERS),
     ("an index stays the same along the loop that it is read by", "analysis/accesses.py",
      "load.vars | {top.var}", "frozenset({top.var})", GATHERS),
     ("a count of 0 is worth a whole multiple of a size", "analysis/bounds.py",

@@ -62,3 +62,10 @@ def test_random_steps_keep_the_answer():
         taken += 4 - len(random_schedule(sch, rng, 4, ["compute_at", "reorder", "split", "compute_inline"]))
         assert_same_answer(sch.original, sch, random_arguments(sch.original, rng))
     assert taken > 200
+
+
+def test_a_parallel_gather_is_proved_again_when_its_index_moves():
+    sch = scheduled("A[i] * 2.0", "in parallel")
+    copy = sch.cache_read("C", "I", "local")
+    with pytest.raises(tir.ScheduleError, match="is parallel"):
+        sch.compute_at(copy, sch.get_loops("C")[0])

@@ -34,7 +34,7 @@ BODIES = [
     "{out} = {term}\n{out} = {out} + {value}",
     "S = T.alloc_buffer((1,), 'int32')\nS[0] = {value}\n{out} = S[0] + 1",
     "for q in range(2):\n    {out} = {value} + q",
-    "for q in range(2):\n    with T.block('{name}_in'):\n        w = T.axis.reduce(2, q)\n        {out} = {out} + {term}",
+    "for q in range(2):\n    with T.block('{name}_in'):\n        w = T.axis.reduce(2, q)\n        {out} += {term}",
     "with T.block('{name}_in'):\n    T.where({i} != 2)\n    {out} = {value}",
 ]
 UPDATES = ["{out} + {term}"] * 4 + ["T.max({out}, {term})", "{out} * 2 + {term}", "{term} - {out}", "{term}"]

@@ -69,6 +69,7 @@ def _readers_of_same_values(site: Site[Block], group: Sequence[Access]) -> list[
     until = min([store.position for store in stores if store.position > site.position], default=None)
     between = [a for a in group if a.position > since and (until is None or a.position < until)]
     owners = {a.context.blocks[len(_blocks_around(site))].id for a in between if _in_child_block(a, site)}
+    owners |= {a.stmt.id for a in between if isinstance(a.stmt, Block)}  # It reads the buffer to bind an axis.
     siblings = [b for b in child_blocks(children(site.scope.node)) if b.id in owners or b is site.node]
     readers = [find_block(site.func, block.id) for block in siblings]
     return [reader for reader in readers if reader.node is site.node or not any(map(reader.holds, stores))]

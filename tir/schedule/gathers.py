@@ -9,6 +9,7 @@ from tir.analysis.accesses import Access, Context, Datum
 from tir.analysis.bounds import holds
 from tir.analysis.regions import Interval, bounding_box
 from tir.ir import build
+from tir.ir.dtype import INT64
 from tir.ir.expr import Buffer, Expr, Load, Var
 from tir.ir.index import linear, simplify
 from tir.ir.visit import substitute
@@ -41,7 +42,8 @@ def _box(buffer: Buffer, group: Sequence[Access], depth: int, loads: Mapping[Dat
     fixed = [replace(read, indices=tuple(index.substitute(names) for index in read.indices)) for read in group]
     box = []
     for side, plain, dim in zip(bounding_box(fixed, depth), bounding_box(group, depth), buffer.dims):
-        if values.keys().isdisjoint(side.lo.vars) or side.extent.terms or side.extent.const > dim.lo:
+        follows = not values.keys().isdisjoint(side.lo.vars) and INT64.lo <= side.lo.lo and side.lo.hi <= INT64.hi
+        if not follows or side.extent.terms or side.extent.const > dim.lo:
             box.append(plain)
             continue
         first = simplify(build.maximum(build.minimum(side.lo.expr, build.sub(dim, side.extent.const)), 0))

@@ -8,8 +8,8 @@ from itertools import filterfalse
 from tir.analysis.dependences import independent
 from tir.analysis.levels import CONCURRENT, level_holds, stored_blocks
 from tir.ir.expr import Buffer
-from tir.ir.stmt import Block, Body, Check, For, Func, Let, Stmt, cached_fact
-from tir.ir.visit import child_facts, children, holders, stored_buffers, used_buffers
+from tir.ir.stmt import Block, Body, Check, For, Func, Let, Stmt, Store, cached_fact
+from tir.ir.visit import child_facts, children, holders, loads_in, own_exprs, stored_buffers, used_buffers
 from tir.schedule.refusal import require
 from tir.schedule.site import describe
 
@@ -19,6 +19,8 @@ def recheck_marks(before: Func, after: Func, keeps_marks: bool) -> None:
     if not (any(child_facts(stored_blocks, before.root)) if keeps_marks else _has_marks(after.root)):
         return
     changed = {buffer: None for stmt in _changes(before.root.body, after.root.body) for buffer in used_buffers(stmt)}
+    for top in [after.root.body[n] for buffer in changed for n in holders(_picking_buffers, buffer, after.root)]:
+        changed |= stored_buffers(top)  # A proof may have rested on an index from data staying the same.
     marks: dict[Stmt, list[Buffer]] = {}
     for buffer in changed:
         for stmt in _marks_around_writes(after.root, buffer):
@@ -28,6 +30,14 @@ def recheck_marks(before: Func, after: Func, keeps_marks: bool) -> None:
             require(level_holds(after, stmt, keeps_marks), f"take this step, as {describe(stmt)} has a store_at")
         elif isinstance(stmt, For) and not keeps_marks:
             require(independent(after, stmt, only=buffers), f"take this step, as {describe(stmt)} is {stmt.kind.value}")
+
+
+@cached_fact
+def _picking_buffers(stmt: Stmt) -> frozenset[Buffer]:
+    """Those whose contents give an index or an axis its value."""
+    places = [index for load in loads_in(*own_exprs(stmt)) for index in load.indices]
+    places += stmt.indices if isinstance(stmt, Store) else own_exprs(stmt) if isinstance(stmt, Block) else ()
+    return frozenset([load.buffer for load in loads_in(*places)]).union(*child_facts(_picking_buffers, stmt))
 
 
 def _is_marked(stmt: Stmt) -> bool:
