@@ -53,7 +53,7 @@ class _Lister:
 
     def note(self, node, writes):
         element = tuple(map(self.number, node.indices))
-        point = tuple(self.values[axis.var] for axis in self.block.axes)
+        point = tuple(self.values.get(axis.var) for axis in self.block.axes)
         self.events.append(Event(node.buffer, element, writes, self.loops, self.block, self.in_init, point))
 
     def value(self, expr):
