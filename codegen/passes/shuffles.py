@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from tir.codegen.c.layout import covering
@@ -88,6 +89,9 @@ def _shuffled(body: Body) -> Body:
 
 
 def _inside(stmt: Stmt) -> Body:
+    if isinstance(stmt, If) and stmt.condition.dtype.lanes > 1:  # A mask covers only stores.
+        run = _with_shuffles(stmt.body)
+        return (*run[: -len(stmt.body)], replace(stmt, body=run[-len(stmt.body) :]))
     return _with_shuffles((stmt,)) if isinstance(stmt, Let) else (map_bodies(stmt, _shuffled),)
 
 

@@ -55,6 +55,10 @@ def _unrolled(body: Body, tiles: set[Buffer], accumulating: set[Buffer], target:
     return joined(result)
 
 
+def is_large_tile(accumulators: int, target: Target) -> bool:
+    return 2 * accumulators > target.registers
+
+
 def _shares_loads(loop: For, length: int) -> bool:
     moving = {load for load in loads(loop) if loop.var in load.vars}
     later = [Rebuilder({loop.var: (linear(loop.var) + n).expr}) for n in range(1, length)]
@@ -71,7 +75,7 @@ def _budget(loop: For, length: int, tiles: set[Buffer], accumulating: set[Buffer
         return _ACCUMULATING if in_tile and length * len(stores(loop)) <= SMALL_TILE else 0
     if accumulated(loop):
         # The compiler keeps what unrolled terms share in registers, and would spill a large tile for that.
-        is_large = 2 * len(set(map(place, stores(loop)))) > target.registers
+        is_large = is_large_tile(len(set(map(place, stores(loop)))), target)
         return _SHORT_REDUCTION if length <= 7 and not (is_large and _shares_loads(loop, length)) else 0
     moving = [at for at in places(loop) if loop.var in at.vars and at.buffer in tiles]
     if moving and length * len({(store.buffer, store.indices) for store in stores(loop)}) <= target.registers:

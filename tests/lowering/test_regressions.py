@@ -7,6 +7,9 @@ from support.lowering_cases import TARGETS, arrays_for, as_if_large, assert_ever
 import tir
 
 CASES = {
+    "a masked store of a transposed square": program(
+        {"X": (2, 2), "Y": (2,)}, {}, "for i in T.vectorized(2):\n    if i * i < 1:\n        Y[i] = X[i, 0] + X[i, 1]"
+    ),
     "a masked tail chooses a value that its condition loads": program(
         {"X": (5,), "Y": (5,)}, {}, stage("Y", (5,), "T.if_then_else(T.float32(3) < X[i], X[i], T.float32(7))")
     ),
@@ -31,6 +34,7 @@ CASES = {
 def test_lowering_keeps_the_answer(name, target):
     for func in (CASES[name], as_if_large(CASES[name])):
         assert_every_pass_is_right(func, target, arrays_for(func, {"h": 3, "w": 21}))
+        assert tir.emit_c(func, target=target).source
 
 
 def test_a_guard_on_the_lanes_stays_inside_their_loop():

@@ -272,7 +272,8 @@ class Featurizer:
             not nest.depth and stage.dim_of and any(stage.dim_of[k.cut.axis] == last for k in nest.loops[:parallel])
         )
         # Cores that write parts of the same rows take lines from each other.
-        terms.append(prod([stage.extents[axis] for axis in stage.free[:-1]]) if side_by_side else 0)
+        sweeps = prod([loop.trips for loop in nest.loops if loop.cut.axis in stage.serial]) if side_by_side else 0
+        terms.append(prod([stage.extents[axis] for axis in stage.free[:-1]]) * sweeps)
         if parallel and not nest.depth and nest.loops[0].cut.axis in stage.serial:
             terms[TERMS.index("loads")] += tasks * prod([stage.extents[axis] for axis in stage.free])
         return (

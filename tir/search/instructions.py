@@ -123,9 +123,9 @@ def counted(
     sizes = {**dict(tile.rows), vector: tile.width or tile.lanes}
     at_borders = min(sum([2 * sizes.get(axis, 1) / stage.extents[axis] for axis in formula.guarded]), 1)
     each["borders"] = at_borders * (each["guards"] + each["loads"]) * (2 if vector in formula.guarded else 0.5)
-    if in_registers and terms == 1:  # One operand's vectors are held while the other's pass by.
-        held = min(each["broadcasts"], each["loads"] - each["broadcasts"])
-        each["spills"] = max(tile.height * tile.vectors + held + 1 - registers, 0)
+    size, held = tile.height * tile.vectors, (each["loads"] - each["broadcasts"]) / terms
+    if in_registers and 2 * held <= size:  # The rows share vectors, which stay in registers while they pass.
+        each["spills"] = terms * max(size + held + 1 - registers, 0)
     return Work(*each.values()), Work(*once.values())
 
 

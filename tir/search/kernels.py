@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from math import prod
 
+from tir.codegen.passes.unroll import is_large_tile
 from tir.codegen.target import Target
 from tir.search.accesses import Array, Extents
 from tir.search.formulas import Formula
@@ -230,7 +231,7 @@ class Kernels:
         if terms > _UNROLLED_TERMS or size * terms > 80:
             return False
         one, together = (self._step(formula, tile, count, lasts)[0] for count in (1, terms))
-        return 2 * size <= self.target.registers or together.loads >= terms * one.loads
+        return not is_large_tile(size, self.target) or together.loads >= terms * one.loads
 
     def _step(self, formula: Formula, tile: Tile, terms: int, lasts: Mapping[Array, int | None]) -> tuple[Work, Work]:
         """What each iteration of the innermost loop runs, and what runs once around it."""
