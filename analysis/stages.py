@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tir.analysis.accesses import Access, Context, accesses_in, reads, shared_depth, writes
+from tir.analysis.accesses import Access, Context, accesses_in, depends_on_data, reads, shared_depth, writes
 from tir.analysis.algebra import updates_commute
 from tir.analysis.answers import PROVED, Answer, Unknown, all_proved
 from tir.analysis.dependences import agreed_loops, race_free, stays_before
@@ -143,7 +143,8 @@ def _recomputed_alike(func: Func, group: Sequence[Access], sources: Sequence[Acc
     block = sources[-1].block
     if block is None or any(w.block is not block for w in sources) or stage_of(block).pure is not PROVED:
         return False
-    if any(loop.var in outer_variables(block) for loop in sources[-1].loops[depth:]):
+    taken = [sources[-1].context.resolve(var) for var in outer_variables(block)]  # Such as an outer block's axes.
+    if any(depends_on_data(e) or loop.var in e.vars for e in taken for loop in sources[-1].loops[depth:]):
         return False
     for read in group:
         level = shared_depth(read, *sources)

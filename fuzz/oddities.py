@@ -15,8 +15,9 @@ RISKY = [name for name in rewriting_primitives() if name not in HARMLESS]
 def trial(seed, compiled, tally, show):
     rng = random.Random(seed)
     func = odd_program(rng)
-    for _ in range(4):  # A valid program takes many tries to find, so each gets several schedules.
-        check(func, rng, compiled, tally, show, [*rng.sample(RISKY, 6), "split"])
+    for _ in range(8):  # Finding a valid program is slow, so each gets several schedules.
+        check(func, rng, compiled, tally, show, rng.sample(RISKY, 4))
+        compiled = compiled and rng.random() < 0.5
 
 
 if __name__ == "__main__":

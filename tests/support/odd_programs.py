@@ -36,6 +36,9 @@ BODIES = [
     "for q in range(2):\n    {out} = {value} + q",
     "for q in range(2):\n    with T.block('{name}_in'):\n        w = T.axis.reduce(2, q)\n        {out} += {term}",
     "with T.block('{name}_in'):\n    T.where({i} != 2)\n    {out} = {value}",
+    "with T.block('{name}_in'):\n    {out} = {value}",
+    "x: T.int32 = {term}\nwith T.block('{name}_in'):\n    {out} = x + {value}",
+    "for q in range(3):\n    with T.block('{name}_in'):\n        w = T.axis.spatial(3, q)\n        {row} = {value}",
 ]
 UPDATES = ["{out} + {term}"] * 4 + ["T.max({out}, {term})", "{out} * 2 + {term}", "{term} - {out}", "{term}"]
 INITS = ["{out} = 0"] * 3 + ["{out} = 3", "{out} = A[{i}, 0]", "{out} = {out} + 1", ""]
@@ -66,8 +69,12 @@ def _stage(rng, name, target, sources):
         plain = f"i, {axes[-1] if len(axes) > 1 else 0}"
         return f"{rng.choice(sources)}[{plain if rng.random() < 0.6 else f'{_index(rng, axes)}, {_index(rng, axes)}'}]"
 
-    place = f"i, {'j' if 'j' in spatial else 0}" if rng.random() < 0.85 else f"{_index(rng, spatial)}, {spatial[-1]}"
-    fill = {"name": name, "i": "i", "out": f"{target}[{place}]", "term": term()}
+    place = (
+        f"i, {'j' if 'j' in spatial else 0}"
+        if rng.random() < 0.7
+        else f"{_index(rng, spatial)}, {_index(rng, spatial)}"
+    )
+    fill = {"name": name, "i": "i", "out": f"{target}[{place}]", "row": f"{target}[i, w]", "term": term()}
     fill["value"] = rng.choice(UPDATES).format(**fill) if reduce else f"{fill['term']} + {term()} * 2"
     if reduce and (init := rng.choice(INITS)):
         head += ["with T.init():", "    " + init.format(**fill)]
