@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from tir.analysis.accesses import Access
+from tir.analysis.accesses import Access, Context
 from tir.analysis.bounds import holds, lower_bound, upper_bound
 from tir.analysis.inverse import guarded_range
 from tir.ir import build
 from tir.ir.expr import Expr, Op
 from tir.ir.index import Linear, at_least_zero, linear
+from tir.ir.stmt import For
+from tir.ir.visit import substitute
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +57,7 @@ def access_box(access: Access, depth: int, guarded: bool = False) -> list[Interv
     Guards are ignored, so the box may stick out of the buffer; with `guarded`, those that trim the inner loops by
     a constant are used.
     """
-    inner = access.loops[depth:]
+    inner = [_with_resolved_bounds(loop, access.context) for loop in access.loops[depth:]]
     box = []
     for index in access.indices:
         interval = Interval(lower_bound(index, inner), upper_bound(index, inner))
@@ -66,6 +68,13 @@ def access_box(access: Access, depth: int, guarded: bool = False) -> list[Interv
                 interval = interval.meet(Interval(fixed + lo, fixed + hi))
         box.append(interval)
     return box
+
+
+def _with_resolved_bounds(loop: For, context: Context) -> For:
+    """A loop inside a block may be bounded by its axes, which mean nothing outside it."""
+    if all(context.values.keys().isdisjoint(bound.vars) for bound in (loop.start, loop.extent)):
+        return loop
+    return For(loop.var, substitute(loop.extent, context.values), (), start=substitute(loop.start, context.values))
 
 
 def bounding_box(group: Sequence[Access], depth: int, guarded: bool = False) -> list[Interval]:
