@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from math import gcd
 
-from tir.analysis.accesses import Access, Datum
+from tir.analysis.accesses import Access
 from tir.analysis.answers import PROVED
+from tir.analysis.context import Datum
 from tir.analysis.inverse import multiple_within
 from tir.analysis.solver import find_model
 from tir.ir import build

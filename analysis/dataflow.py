@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tir.analysis.accesses import Access, Context, accesses_in, shared_depth
+from tir.analysis.accesses import Access, accesses_in, shared_depth
 from tir.analysis.algebra import Reduction, reduction_of, regroupable, updates_commute
 from tir.analysis.answers import PROVED
 from tir.analysis.bounds import holds
+from tir.analysis.context import Context
 from tir.analysis.dependences import stays_before
 from tir.analysis.inverse import Inverse
 from tir.analysis.sources import covered, touches

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tir.analysis.accesses import Access, Datum, shared_depth
+from tir.analysis.accesses import Access, shared_depth
 from tir.analysis.bounds import bounds_of
+from tir.analysis.context import Datum
 from tir.analysis.solver import Model, value_in
 from tir.ir import build
 from tir.ir.errors import Counterexample

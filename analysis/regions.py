@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from tir.analysis.accesses import Access, Context
+from tir.analysis.accesses import Access
 from tir.analysis.bounds import holds, lower_bound, upper_bound
+from tir.analysis.context import Context
 from tir.analysis.inverse import guarded_range
 from tir.ir import build
 from tir.ir.expr import Expr, Op

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tir.analysis.accesses import Access, Context, accesses_in, depends_on_data, reads, shared_depth, writes
+from tir.analysis.accesses import Access, accesses_in, reads, shared_depth, writes
 from tir.analysis.algebra import updates_commute
 from tir.analysis.answers import PROVED, Answer, Unknown, all_proved
+from tir.analysis.context import Context, depends_on_data
 from tir.analysis.dependences import agreed_loops, race_free, stays_before
 from tir.analysis.instances import Pair, lexically_before
 from tir.analysis.solver import find_model

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tir.analysis.accesses import Access, Context, accesses, depends_on_data, guarded_loads
+from tir.analysis.accesses import Access, accesses, guarded_loads
 from tir.analysis.answers import PROVED
 from tir.analysis.bounds import holds
+from tir.analysis.context import Context, depends_on_data
 from tir.analysis.dependences import independent
 from tir.analysis.levels import level_holds
 from tir.analysis.solver import Model, find_model, small_model, value_in

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from tir.analysis.accesses import Access, Context, accesses_in, depends_on_data
+from tir.analysis.accesses import Access, accesses_in
 from tir.analysis.algebra import reduction_of, stored_values
 from tir.analysis.answers import PROVED
+from tir.analysis.context import Context, depends_on_data
 from tir.analysis.inverse import determined
 from tir.analysis.stages import instances, outer_variables, runs_once, runs_whole_points
 from tir.ir.expr import Const, Expr, Load, Var

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tir.analysis.accesses import Access, accesses, depends_on_data
+from tir.analysis.accesses import Access, accesses
 from tir.analysis.answers import PROVED
 from tir.analysis.bounds import holds, upper_bound
+from tir.analysis.context import depends_on_data
 from tir.analysis.regions import Interval, bounding_box
 from tir.analysis.sources import self_contained
 from tir.analysis.windows import greatest

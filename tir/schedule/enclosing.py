@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tir.analysis.accesses import Context
 from tir.analysis.bounds import holds, lower_bound, upper_bound
+from tir.analysis.context import Context
 from tir.analysis.inverse import Inverse
 from tir.ir import build
 from tir.ir.errors import ScheduleError

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tir.analysis.accesses import Access, Context, Datum
+from tir.analysis.accesses import Access
 from tir.analysis.bounds import holds
+from tir.analysis.context import Context, Datum
 from tir.analysis.regions import Interval, bounding_box
 from tir.ir import build
 from tir.ir.dtype import INT64

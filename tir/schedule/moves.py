@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tir.analysis.accesses import Access, Context, accesses, accesses_at, writes
+from tir.analysis.accesses import Access, accesses, accesses_at, writes
 from tir.analysis.bounds import holds
+from tir.analysis.context import Context
 from tir.analysis.sources import touches
 from tir.analysis.stages import (
     Neighbours,

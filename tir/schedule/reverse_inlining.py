@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tir.analysis.accesses import Access, Context, accesses, reads, shared_depth, writes
+from tir.analysis.accesses import Access, accesses, reads, shared_depth, writes
 from tir.analysis.answers import PROVED, Answer, Unknown, all_proved
 from tir.analysis.bounds import holds
+from tir.analysis.context import Context
 from tir.analysis.dependences import stays_before
 from tir.analysis.regions import span
 from tir.analysis.sources import covered, includes

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import chain
 
-from tir.analysis.accesses import Access, Context, accesses_in
+from tir.analysis.accesses import Access, accesses_in
 from tir.analysis.answers import PROVED, Answer, all_proved
+from tir.analysis.context import Context
 from tir.analysis.dependences import stays_before
 from tir.analysis.levels import move_storage_level
 from tir.analysis.stages import settled

@@ -8,7 +8,8 @@ from functools import cached_property
 from itertools import chain
 from typing import Generic, TypeVar
 
-from tir.analysis.accesses import Access, Context
+from tir.analysis.accesses import Access
+from tir.analysis.context import Context
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import Var
 from tir.ir.stmt import Block, BlockId, Body, For, Func, If, Stmt, cached_fact
