@@ -5,14 +5,14 @@ This only shapes the nest, as TVM would. The step is proved afterwards, on the e
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from tir.analysis.accesses import Access, accesses_in
 from tir.analysis.bounds import holds, lower_bound, upper_bound
 from tir.analysis.inverse import Inverse
 from tir.analysis.regions import Interval, bounding_box, span
-from tir.analysis.stages import own_nest
+from tir.analysis.stages import outer_variables, own_nest
 from tir.ir import build
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import ONE, ZERO, Buffer, Expr, Var
@@ -26,9 +26,14 @@ Boxes = Mapping[Buffer, Sequence[Interval]]
 Domain = dict[Var, Interval]  # An axis that is left out runs in full.
 
 
-def boxes_of(groups: Mapping[Buffer, Sequence[Access]], depth: int) -> Boxes:
-    """What each group of accesses touches in one iteration of its outer `depth` loops."""
-    return {buffer: bounding_box(group, depth) for buffer, group in groups.items() if group}
+def boxes_of(groups: Mapping[Buffer, Sequence[Access]], loop: Site[For]) -> Boxes:
+    """What each group of accesses touches in one iteration of `loop`. Guards count only within blocks of blocks."""
+    plain = len(loop.context.blocks) + 1
+    return {
+        buffer: bounding_box(group, loop.depth + 1, guarded=all(len(a.context.blocks) > plain for a in group))
+        for buffer, group in groups.items()
+        if group
+    }
 
 
 def producing_domain(block: Block, wanted: Boxes) -> Domain:
@@ -53,7 +58,7 @@ def _domain(block: Block, theirs: Boxes, consuming: bool) -> Domain:
             span(ZERO, dim) if _uses_floats(side) else Interval(side.lo.without_units(), side.hi.without_units())
             for side, dim in zip(sides, buffer.dims)
         ]
-        footprint = bounding_box(own, len(axes))
+        footprint = bounding_box(own, len(axes), guarded=True)
         # An axis with one value is gone from the footprint, yet it should run only where the box holds that value.
         units = {var: side for var in axes for index, side in zip(own[0].node.indices, box) if _only(var, index, own)}
         for var, interval in (units | _solve(footprint, box, axes, consuming)).items():
@@ -103,7 +108,7 @@ def axes_over(extents: Sequence[Expr], names: Sequence[str] = ()) -> tuple[Axis,
     return tuple(Axis(var, AxisKind.SPATIAL, extent, var) for var, extent in zip(variables, extents))
 
 
-def with_axes_for(block: Block, used: Sequence[For], around: Sequence[For], action: str) -> Block:
+def _with_axes_for(block: Block, used: Sequence[For], around: Sequence[For], action: str) -> Block:
     """With a new spatial axis in place of each of the loops `used` in its body."""
     axes, variables = [], {loop.var for loop in used}
     for loop in used:
@@ -117,6 +122,13 @@ def with_axes_for(block: Block, used: Sequence[For], around: Sequence[For], acti
         raise ScheduleError(f"cannot {action}: the extent of one of its axes or buffers changes with loop {stray[0]}")
     values: dict[Var, Expr] = {loop.var: axis.var for loop, axis in zip(used, axes)}
     return replace(block, axes=(*axes, *block.axes), init=rebind(block.init, values), body=rebind(block.body, values))
+
+
+def through_axes(site: Site[Block], action: str, kept: Container[Stmt] = ()) -> Site[Block]:
+    """The same block, with an axis for each loop around it that it uses directly, but for those `kept`."""
+    free = outer_variables(site.node)
+    used = [loop for loop in site.loops if loop.var in free and loop not in kept]
+    return site.rebuilt(_with_axes_for(site.node, used, site.loops, action)) if used else site
 
 
 def own_top(site: Site[Stmt]) -> Site[Stmt]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -19,7 +19,7 @@ from tir.ir.errors import ScheduleError
 from tir.ir.expr import TRUE, Apply, Buffer, Const, Expr, Load, Op, Var
 from tir.ir.index import simplify
 from tir.ir.limits import MAX_SIZE
-from tir.ir.stmt import Axis, AxisKind, Block, Body, For, Func, Stmt, Store, loop_var
+from tir.ir.stmt import Axis, AxisKind, Block, Body, For, Func, Let, Stmt, Store, loop_var
 from tir.ir.visit import (
     allocated_buffers,
     loaded_buffers,
@@ -78,8 +78,13 @@ def pad_einsum(func: Func, block: BlockRef, padding: Sequence[int]) -> tuple[Fun
         drains += [drain] if drain else []
         if not drain or not _overwrites(here, accesses_in(drain, buffer, top.context), top.depth):
             fills.append(_copy(buffer, pad, dims, real, pad.name))
+        elif self_contained(accesses_in(body[0], pad, top.context), top.depth) is not PROVED:
+            fills.append(_zeros(pad))  # A producer in the nest writes only the real part.
     after = with_allocation(top.replaced(*fills, *body, *drains), site.scope.node.id, *pads)
     new = find_block(after, old.id)
+    widened = {axis.var for axis, before in zip(new.node.axes, old.axes) if before.var in grown}
+    if name := next(_outgrown(new.node, widened), None):
+        raise ScheduleError(f"cannot {action}: an added point would take {name} out of its range")
     for buffer in used_buffers(new.node):
         if not all(holds(build.all_of(bounds_of(a)), a.guards) for a in accesses_at(after, buffer, new.position)):
             raise ScheduleError(f"cannot {action}: an added point might go outside {buffer.name}")
@@ -107,6 +112,21 @@ def _with_extents(loops: Sequence[For], block: Stmt, grown: Mapping[Var, Expr], 
     return nest(longer, substitute_in((replace(block, axes=axes),), fresh))
 
 
+def _outgrown(block: Block, widened: set[Var]) -> Iterator[str]:
+    """The variables bound inside the block that follow a `widened` axis. Index arithmetic trusts their old ranges."""
+    for stmt in walk(block):
+        if isinstance(stmt, For | Let) and _may_leave_range(stmt, widened):
+            yield stmt.var.name
+        elif isinstance(stmt, Block) and stmt is not block:
+            yield from (a.var.name for a in stmt.axes if widened & (a.binding.vars | a.start.vars | a.extent.vars))
+
+
+def _may_leave_range(stmt: For | Let, widened: set[Var]) -> bool:
+    if isinstance(stmt, For):
+        return not widened.isdisjoint(stmt.start.vars | stmt.extent.vars)
+    return stmt.value.lo < stmt.var.lo or stmt.var.hi < stmt.value.hi
+
+
 def _with_own_loops(site: Site[Block], grown: Mapping[Var, Expr], action: str) -> list[Axis]:
     """The axes that gain points, as each has a loop to itself. The others only gain a wider domain."""
     block, loops, lengthened = site.node, own_loops(site), []
@@ -116,7 +136,7 @@ def _with_own_loops(site: Site[Block], grown: Mapping[Var, Expr], action: str) -
         shared = loop and (loop.var in used or sum(loop.var in other.binding.vars for other in block.axes) > 1)
         if loop and not shared and (loop.start, loop.extent) == (axis.start, axis.extent):
             lengthened.append(axis)
-        if axis.start.vars or axis.start.lo < 0 or not axis.extent.vars <= set(site.func.sizes):
+        if axis.start.vars or axis.start.lo < 0 or not axis.extent.vars <= set(site.func.integers):
             raise ScheduleError(
                 f"cannot {action}: axis {axis.var.name} must have a fixed start, and end at a number or a size"
             )
@@ -182,3 +202,9 @@ def _copy(source: Buffer, target: Buffer, extents: Sequence[Expr], real: Sequenc
     inside = build.all_of(build.lt(var, end) for var, end, extent in zip(indices, real, extents) if end is not extent)
     value = build.select(inside, Load(source, indices), build.const(0, source.dtype), Op.IF_THEN_ELSE)
     return nest_given(Block(name, axes, (Store(target, indices, value),)), {}, ())
+
+
+def _zeros(target: Buffer) -> Stmt:
+    axes = axes_over(target.dims)
+    store = Store(target, tuple(axis.var for axis in axes), build.const(0, target.dtype))
+    return nest_given(Block(target.name, axes, (store,)), {}, ())

@@ -28,6 +28,7 @@ from tir.ir.visit import (
     substitute_in,
     transform,
 )
+from tir.schedule.domains import through_axes
 from tir.schedule.edits import without_allocation
 from tir.schedule.formulas import axes_from, formula_of, require_fresh, require_temporary, within_limits
 from tir.schedule.refusal import require
@@ -43,8 +44,9 @@ def compute_inline(func: Func, block: BlockRef) -> tuple[Func, None]:
 
 
 def _compute_inline(site: Site[Block]) -> Func:
+    action = f"inline block {site.node.name}"
+    site = through_axes(site, action)
     func, block = site.func, site.node
-    action = f"inline block {block.name}"
     target, value = formula_of(site, action)
     buffer = target.buffer
     require_temporary(func, buffer, block, action)

@@ -31,7 +31,7 @@ from tir.ir.visit import (
     stored_buffers,
     used_buffers,
 )
-from tir.schedule.domains import with_axes_for
+from tir.schedule.domains import through_axes
 from tir.schedule.edits import require_room
 from tir.schedule.refusal import require
 from tir.schedule.site import Site, find_block, find_loop
@@ -48,8 +48,7 @@ def movable(site: Site[Block], target: Site[For], action: str) -> tuple[Site[Blo
     around = site.ancestors[len(site.scope.ancestors) :] if free else ()
     if lets := [s.var.name for stmt in around for s in children(stmt) if isinstance(s, Let) and s.var in free]:
         raise ScheduleError(f"cannot {action}: its body uses {lets[0]} directly, not through an axis")
-    if left := [loop for loop in site.loops if loop.var in free and loop not in target.ancestors]:
-        site = site.rebuilt(with_axes_for(block, left, site.loops, action))
+    if (site := through_axes(site, action, target.ancestors)).node is not block:
         target = find_loop(site.func, target.node.var)
     require_room(target, len(site.node.axes))
     return site, target

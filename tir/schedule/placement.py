@@ -66,7 +66,7 @@ def _compute_at(site: Site[Block], target: Site[For], keep_units: bool, index: i
         if other := next((write for write in writes(func, buffer) if not write.inside(block)), None):
             raise ScheduleError(f"cannot {action}: {_owner(other)} also writes {buffer.name}")
     named = {b: [a for a in mentions(func, b) if not a.is_write and a.under(target.node.var)] for b in wanted}
-    boxes = boxes_of(named, target.depth + 1)
+    boxes = boxes_of(named, target)
 
     def attempt(needed: Boxes) -> Func:
         moved = nest_over(block, producing_domain(block, needed), target, keep_units)
@@ -122,7 +122,7 @@ def reverse_compute_at(
     ready = {b: [write for write in writes(func, b) if write.under(target.node.var)] for b in inputs(node)}
     if not any(ready.values()) and any(w.position < site.position for b in ready for w in writes(func, b)):
         raise ScheduleError(f"cannot {action}: nothing under the loop writes what it reads")
-    domain = consuming_domain(node, boxes_of(ready, target.depth + 1))
+    domain = consuming_domain(node, boxes_of(ready, target))
     move = moved_to(site, target, nest_over(node, domain, target, preserve_unit_loops), index, action)
     old = instances(node, site.context)
     if includes(old, instances(move.new.node, move.new.context), move.depth) is not PROVED:

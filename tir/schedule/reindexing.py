@@ -16,15 +16,15 @@ from tir.ir import build
 from tir.ir.errors import ScheduleError
 from tir.ir.expr import TRUE, Buffer, Expr, Load, Op, Var
 from tir.ir.index import linear, simplify
-from tir.ir.stmt import Axis, AxisKind, Block, For, Func, If, Stmt, Store
-from tir.ir.visit import clone, free_vars, redirect
+from tir.ir.stmt import Axis, AxisKind, Block, For, Func, If, Stmt, Store, loop_var
+from tir.ir.visit import clone, free_vars, redirect, substitute, substitute_in
 from tir.schedule.buffers import BufferChoice, buffer_at, chosen_buffer, scope_name
 from tir.schedule.domains import nest_given, own_top
 from tir.schedule.edits import nest
 from tir.schedule.gaps import Gap, scope_and_accesses
 from tir.schedule.index_map import IndexMap
 from tir.schedule.refusal import require
-from tir.schedule.site import Site, find_block, site_at
+from tir.schedule.site import Site, child_blocks, find_block, site_at
 from tir.schedule.slots import as_index_map, shape_of, slots_of, within
 from tir.schedule.state import Noted
 from tir.schedule.step import BlockRef
@@ -86,16 +86,21 @@ def under_same_loops(copy: Block, site: Site[Block], gap: Gap, action: str) -> S
     used = frozenset[Var]().union(*[axis.binding.vars for axis in copy.axes])
     for loop in reversed(inner):
         used |= loop.end.vars if loop.var in used else set()
-    loops = [For(loop.var, loop.extent, (), start=loop.start) for loop in inner if loop.var in used]
+    # A variable's range may rest on a branch that is not copied, so each is made anew.
+    context, loops, fresh = gap.beside.context, [], dict[Var, Var]()
+    for loop in [loop for loop in inner if loop.var in used]:
+        start, extent = substitute(loop.start, fresh), substitute(loop.extent, fresh)
+        fresh[loop.var] = loop_var(loop.var.name, extent, start)
+        loops.append(For(fresh[loop.var], extent, (), start=start))
+        context = context.in_loop(loops[-1])
     unused = {loop.var for loop in inner} - used
-    parts = [part for part in build.conjuncts(site.node.predicate) if not part.has_load and not part.vars & unused]
-    context = gap.beside.context
-    for loop in loops:
-        context = context.in_loop(loop)
+    kept = [part for part in build.conjuncts(site.node.predicate) if not part.has_load and not part.vars & unused]
+    parts = [substitute(part, fresh) for part in kept]
+    (bound,) = child_blocks(substitute_in((copy,), fresh))
     given = context.assuming(*parts).guards
-    inside = [part for a in copy.axes for part in span(a.start, a.extent).conditions(linear(a.binding))]
+    inside = [part for a in bound.axes for part in span(a.start, a.extent).conditions(linear(a.binding))]
     parts += [part for part in inside if not holds(context.resolve(part), given)]
-    (result,) = nest(loops, (replace(copy, predicate=build.all_of(parts)),))
+    (result,) = nest(loops, (replace(bound, predicate=build.all_of(parts)),))
     data = any(axis.binding.has_load for axis in copy.axes) or any(loop.end.has_load for loop in loops)
     if data or not free_vars(result) <= gap.visible:
         raise ScheduleError(f"cannot {action}: its axes are bound to values that are not known beforehand")

@@ -27,6 +27,7 @@ from tir.ir.visit import (
     transform,
     used_buffers,
 )
+from tir.schedule.domains import through_axes
 from tir.schedule.edits import without_allocation
 from tir.schedule.formulas import axes_from, formula_of, require_fresh, require_temporary, within_limits
 from tir.schedule.refusal import require
@@ -37,14 +38,17 @@ from tir.schedule.step import BlockRef
 def reverse_compute_inline(func: Func, block: BlockRef) -> tuple[Func, None]:
     """Folds a pointwise block into the last of its producers, and removes the block and the buffer between them."""
     site = find_block(func, block)
-    consumer = site.node
-    action = f"inline block {consumer.name} into its producer"
+    action = f"inline block {site.node.name} into its producer"
+    site = through_axes(site, action)
+    func, consumer = site.func, site.node
     formula_of(site, action)
     earlier = [w for buffer in inputs(consumer) for w in writes(func, buffer) if w.position < site.position]
     source = max(earlier, key=lambda write: write.position, default=None)
     if source is None or source.block is None:
         raise ScheduleError(f"cannot {action}: no block produces what it reads")
     buffer, producer = source.buffer, find_block(func, source.block.id)
+    if (bound := through_axes(producer, action)) is not producer:
+        return reverse_compute_inline(bound.func, block)
     require_temporary(func, buffer, producer.node, action)
     users = [read for read in reads(func, buffer) if not read.inside(producer.node)]
     others = [read for read in users if not read.inside(consumer)]
